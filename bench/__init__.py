@@ -1,0 +1,1 @@
+"""Benchmarks of Plait beside its peers, one package per strand."""

@@ -1,0 +1,1 @@
+"""Text generation beside transformers, llama.cpp, CTranslate2 and OpenVINO GenAI."""
