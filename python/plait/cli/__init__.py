@@ -1,0 +1,51 @@
+"""The `plait` command."""
+
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from plait import Error
+from plait.cli import _bench, _generate, _info
+from plait.cli._terminal import report
+
+__all__ = ["main"]
+
+
+def main() -> NoReturn:
+    """Run the command line. Every failure that a user can cause is one line on stderr."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        sys.exit(_application()(sys.argv[1:] or ["--help"], prog_name="plait", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(error.format_message(), error.exit_code)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+    except (Error, ValueError, TypeError) as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("out of memory")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _application() -> typer.Typer:
+    bench = typer.Typer(help="Measure speed on this machine.")
+    bench.command("generate")(_bench.generate)
+
+    plait = typer.Typer(
+        help="Run large generative models on the hardware you already have.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    plait.command()(_generate.generate)
+    plait.add_typer(bench, name="bench")
+    plait.command()(_info.info)
+    return plait
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    report(f"plait: {message}")
+    sys.exit(status)

@@ -1,0 +1,25 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+_PANEL = "Model"
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face Hub name, or a folder of safetensors.")]
+
+
+def flag(panel: str | None, metavar: str | None, help: str, *names: str) -> Any:
+    """An option that `--help` lists under `panel`."""
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel)
+
+
+Revision = Annotated[str | None, flag(_PANEL, "NAME", "The branch, tag or commit on the Hub.")]
+WeightDtype = Annotated[str, flag(_PANEL, "TYPE", "auto (as stored), f32, bf16, f16, int8 or int4.")]
+KvDtype = Annotated[str, flag(_PANEL, "TYPE", "auto, f32, bf16 or f16.")]
+KvMemory = Annotated[str | None, flag(_PANEL, "SIZE", "The KV cache's budget, such as 2GiB.")]
+Device = Annotated[str, flag(_PANEL, "NAME", "Where the model runs; see `plait info`.")]
+Threads = Annotated[int | None, flag(_PANEL, "N", "By default, the physical cores available.")]
+MaxBatchSize = Annotated[int, flag(_PANEL, "N", "The most sequences decoded together.")]
+PrefillChunk = Annotated[int, flag(_PANEL, "N", "The most prompt tokens computed in one step.")]
+Json = Annotated[bool, flag(None, None, "Write JSON.", "--json")]

@@ -1,0 +1,73 @@
+"""The files of a checkpoint folder: which ones matter, and reading the small ones."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from plait._native import CheckpointError
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def needed_files(folder: Path) -> Iterator[str]:
+    """The files besides config.json that loading reads if they exist, weights last.
+
+    Later names depend on what `folder` holds by then, so a download fetches each file before asking for the next.
+    """
+    yield from ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+    yield "tokenizer.json"
+    if not (folder / "tokenizer.json").exists():
+        yield from ("vocab.json", "merges.txt", "added_tokens.json")
+    yield _WEIGHTS
+    if not (folder / _WEIGHTS).exists():
+        yield _INDEX
+        yield from _shards(folder)
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the single file of weights, or else every shard, is there."""
+    if (folder / _WEIGHTS).exists():
+        return True
+    return (folder / _INDEX).exists() and all((folder / shard).exists() for shard in _shards(folder))
+
+
+def require_safetensors(folder: Path, model: str) -> None:
+    """Refuse a checkpoint whose weights are absent or in another format."""
+    if not (folder / _WEIGHTS).exists() and not (folder / _INDEX).exists():
+        raise CheckpointError(
+            f"{model} has no {_WEIGHTS} or {_INDEX}; Plait reads no other weights "
+            "(transformers' save_pretrained converts a pytorch_model.bin)"
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, got {type(value).__name__}")
+    return value
+
+
+def read_text(path: Path) -> str:
+    """The text of a file, which must not be the stand-in that a clone without Git LFS leaves."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
+    if text.startswith("version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder")
+    return text
+
+
+def _shards(folder: Path) -> list[str]:
+    weight_map = read_json(folder / _INDEX).get("weight_map", {})
+    if not isinstance(weight_map, dict):
+        raise CheckpointError(f"{folder / _INDEX}: weight_map must map tensor names to file names")
+    return sorted({str(shard) for shard in weight_map.values()})

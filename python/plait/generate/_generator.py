@@ -1,0 +1,165 @@
+"""The generator: text and options in Python, everything per token in the engine."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Literal, TypeVar, Unpack, overload
+
+from plait import _native
+from plait._sizes import parse_size
+from plait.generate._detokenize import Spelling
+from plait.generate._locate import locate
+from plait.generate._options import Options, to_json
+from plait.generate._pipeline import Pipeline
+from plait.generate._prompts import Prompt, PromptEncoder, as_prompts
+from plait.generate._request import Request
+from plait.generate._results import Result
+
+_Item = TypeVar("_Item")
+_Started = TypeVar("_Started", Request, _native.Request)
+
+
+class Generator:
+    """A loaded model. Calls may come from any thread, and all that are in flight share one batch.
+
+    Args:
+        model: A Hugging Face Hub name, or a folder with config.json and safetensors.
+        revision: The branch, tag or commit of a Hub name.
+        weight_dtype: "auto" (as stored), "f32", "bf16", "f16", "int8" or "int4".
+        kv_dtype: "auto", "f32", "bf16" or "f16".
+        kv_memory: The KV cache's budget, in bytes or as in "2GiB". By default, a share of the free memory.
+        device: Where the model runs.
+        threads: By default, the physical cores that this process may use.
+        max_batch_size: The most sequences decoded together.
+        prefill_chunk: The most prompt tokens computed in one step.
+        on_progress: Called with (done, total) while the weights load.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        weight_dtype: str = "auto",
+        kv_dtype: str = "auto",
+        kv_memory: int | str | None = None,
+        device: str = "cpu",
+        threads: int | None = None,
+        max_batch_size: int = 64,
+        prefill_chunk: int = 512,
+        on_progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        kv_bytes = None if kv_memory is None else parse_size(kv_memory, "kv_memory")
+        folder = locate(model, revision)
+        # Parsing a tokenizer takes much scratch memory, which should be gone before the weights arrive.
+        self._encoder = PromptEncoder(folder)
+        self._spelling = Spelling(self._encoder.tokenizer) if self._encoder.tokenizer else None
+        self._engine = _native.Generator(
+            str(folder),
+            weight_dtype=weight_dtype,
+            kv_dtype=kv_dtype,
+            kv_memory=kv_bytes,
+            device=device,
+            threads=threads,
+            max_batch_size=max_batch_size,
+            prefill_chunk=prefill_chunk,
+            on_progress=on_progress,
+        )
+        # Many batches, so that short requests keep the engine busy while a long one holds up the results.
+        self._map_window = max(8 * max_batch_size, 256)
+
+    @property
+    def info(self) -> _native.ModelInfo:
+        """The model's sizes, and the settings that "auto" and None became."""
+        return self._engine.info
+
+    def stats(self) -> _native.Stats:
+        """What the engine has done since loading."""
+        return self._engine.stats()
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
+        """One result for each prompt, in order. A bare prompt counts as a list of one."""
+        with ExitStack() as cleanup:
+            return [request.result() for request in _start_all(self._submitter(options), as_prompts(prompts), cleanup)]
+
+    @overload
+    def map(
+        self, iterable: Iterable[Prompt], *, on_error: Literal["raise"] = "raise", **options: Unpack[Options]
+    ) -> Iterator[Result]: ...
+
+    @overload
+    def map(
+        self, iterable: Iterable[Prompt], *, on_error: Literal["return"], **options: Unpack[Options]
+    ) -> Iterator[Result | Exception]: ...
+
+    def map(
+        self, iterable: Iterable[Prompt], *, on_error: Literal["raise", "return"] = "raise", **options: Unpack[Options]
+    ) -> Iterator[Result | Exception]:
+        """Results for any number of prompts: lazily, in order and in bounded memory.
+
+        `iterable` is read on a helper thread, a bounded way ahead. A bad prompt raises when its turn comes, or with
+        `on_error="return"` gives its exception in place of a result.
+        """
+        if on_error not in ("raise", "return"):
+            raise ValueError(f"on_error must be 'raise' or 'return', got {on_error!r}")
+        prompts = iter([iterable] if isinstance(iterable, str) else iterable)
+        return Pipeline(self._submitter(options), prompts, self._map_window).results(raise_errors=on_error == "raise")
+
+    def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
+        """Start on one prompt and return at once."""
+        return self._submitter(options)(prompt)
+
+    def log_probs(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        targets: str | Sequence[int] | Iterable[str | Sequence[int]] | None = None,
+    ) -> list[list[float]]:
+        """For each prompt, the log-probabilities of its target's tokens, or else of its own tokens but the first."""
+        contexts = as_prompts(prompts)
+        endings = [None] * len(contexts) if targets is None else as_prompts(targets)
+        if len(endings) != len(contexts):
+            raise ValueError(f"log_probs needs one target for each prompt, got {len(endings)} for {len(contexts)}")
+        with ExitStack() as cleanup:
+            handles = _start_all(lambda pair: self._score(*pair), list(zip(contexts, endings, strict=True)), cleanup)
+            return [handle.wait().sequences[0].log_probs for handle in handles]
+
+    def _score(self, prompt: Prompt, target: str | Sequence[int] | None) -> _native.Request:
+        ids = self._encoder.encode(prompt)
+        if not ids:
+            raise ValueError("the prompt is empty")
+        if target is None:
+            return self._engine.score(ids, 1)
+        return self._engine.score(ids + self._encoder.encode_target(target), len(ids))
+
+    def _submitter(self, options: Options) -> Callable[[Prompt], Request]:
+        """Check `options` once, and give the function that submits a prompt with them."""
+        has_stop_strings = options.get("stop_strings") is not None or self._engine.has_stop_strings
+        parsed = _native.Options(to_json(options), self._token_bytes if has_stop_strings else None)
+        self._engine.check(parsed)
+
+        def submit(prompt: Prompt) -> Request:
+            ids = self._encoder.encode(prompt, options.get("chat_template_kwargs"))
+            return Request(self._engine, self._engine.submit(ids, parsed), ids, self._spelling)
+
+        return submit
+
+    @cached_property
+    def _token_bytes(self) -> _native.TokenBytes | None:
+        if self._spelling is None:
+            return None
+        return _native.TokenBytes([self._spelling.mid_text(id) for id in range(self.info.vocab_size)])
+
+
+def _start_all(start: Callable[[_Item], _Started], items: list[_Item], cleanup: ExitStack) -> list[_Started]:
+    """Start a request for each item. `cleanup` cancels them, since a traceback would keep them alive and running."""
+    requests = []
+    for index, item in enumerate(items):
+        try:
+            requests.append(start(item))
+        except Exception as error:
+            if len(items) > 1:
+                error.add_note(f"in the prompt at index {index}")
+            raise
+        cleanup.callback(requests[-1].cancel)
+    return requests

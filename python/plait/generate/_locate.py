@@ -1,0 +1,72 @@
+"""From a model's name to a folder that holds it, without the network when the Hub's cache will do."""
+
+import os
+import re
+from pathlib import Path
+
+from plait._native import CheckpointError, check_config
+from plait.generate._files import has_weights, needed_files, read_json, require_safetensors
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def locate(model: str | os.PathLike[str], revision: str | None) -> Path:
+    """The folder of a checkpoint of a supported family, downloaded first if need be."""
+    name = os.fspath(model)
+    folder = Path(name).expanduser()
+    if not name:
+        raise ValueError("model must be a Hub name or a folder, got an empty string")
+    if folder.is_dir():
+        if revision is not None:
+            raise ValueError(f"revision applies to Hub names, but {name} is a folder")
+    elif folder.exists():
+        raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors")
+    elif isinstance(model, str) and _HUB_NAME.fullmatch(name):
+        folder = _from_hub(name, revision or "main")
+    else:
+        raise CheckpointError(f"model not found: there is no folder {name}")
+
+    if not (folder / "config.json").exists():
+        raise CheckpointError(f"{name} is not a model: it has no config.json")
+    check_config(str(folder / "config.json"))
+    require_safetensors(folder, name)
+    return folder
+
+
+def _from_hub(name: str, revision: str) -> Path:
+    snapshot = _cached_snapshot(name, revision)
+    usable = snapshot is not None and has_weights(snapshot)
+    if snapshot and usable and all(_is_settled(snapshot, file) for file in needed_files(snapshot)):
+        return snapshot
+
+    from plait.generate import _download  # the HTTP client takes longer to import than a small model takes to load
+
+    try:
+        if snapshot and usable:
+            return _download.download(name, snapshot.name, timeout=3)
+        return _download.download(name, revision, timeout=10)
+    except _download.UnavailableError as error:
+        if snapshot and usable:
+            return snapshot  # only optional files are in doubt, and there is nobody to ask
+        if snapshot:
+            raise CheckpointError(f"{error}; the cache holds only a partial download, without the weights") from error
+        raise CheckpointError(str(error)) from error
+
+
+def _cached_snapshot(name: str, revision: str) -> Path | None:
+    """The cache's folder for this revision, if it holds at least config.json."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    ref = repository / "refs" / revision
+    snapshot = repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+    return snapshot if (snapshot / "config.json").exists() else None
+
+
+def _is_settled(snapshot: Path, file: str) -> bool:
+    """Whether the cache holds `file`, or a record that the commit has none: a failed request or a whole listing."""
+    repository, commit = snapshot.parents[1], snapshot.name
+    if (snapshot / file).exists() or (repository / ".no_exist" / commit / file).exists():
+        return True
+    listing = read_json(repository / "trees" / f"{commit}.json").get("files")
+    return listing is not None and file not in listing

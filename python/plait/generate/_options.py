@@ -1,0 +1,83 @@
+"""The options of a call, and their way to the engine, which checks them and merges them with the checkpoint's."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+# JSON has no infinity, which transformers' users write to ban a sequence. No logit survives this either.
+_BAN = -1e30
+
+
+class Options(TypedDict, total=False):
+    """Keyword arguments of `generate`, `map` and `submit`, under transformers' names. None means not given."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    max_length: int | None
+    min_length: int | None
+    eos_token_id: int | Sequence[int] | None
+    stop_strings: str | Sequence[str] | None
+
+    do_sample: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    num_return_sequences: int | None
+    num_beams: int | None
+
+    repetition_penalty: float | None
+    encoder_repetition_penalty: float | None
+    presence_penalty: float | None
+    no_repeat_ngram_size: int | None
+    encoder_no_repeat_ngram_size: int | None
+    bad_words_ids: Sequence[Sequence[int]] | None
+    sequence_bias: Mapping[tuple[int, ...], float] | Sequence[Sequence[Sequence[int] | float]] | None
+    suppress_tokens: Sequence[int] | None
+    begin_suppress_tokens: Sequence[int] | None
+    forced_bos_token_id: int | None
+    forced_eos_token_id: int | Sequence[int] | None
+    renormalize_logits: bool | None
+
+    chat_template_kwargs: Mapping[str, Any] | None
+
+    # Accepted for code written against transformers; they have no effect.
+    pad_token_id: int | None
+    bos_token_id: int | None
+    use_cache: bool | None
+
+
+def to_json(options: Options) -> str:
+    """The options that concern the engine, as one JSON object."""
+    values = {name: value for name, value in options.items() if name != "chat_template_kwargs"}
+    if "sequence_bias" in values:
+        values["sequence_bias"] = _bias_pairs(values["sequence_bias"])
+    return "{" + ",".join(f"{json.dumps(name)}:{_dump(name, value)}" for name, value in values.items()) + "}"
+
+
+def _bias_pairs(value: object) -> object:
+    """Either of transformers' forms of `sequence_bias` as a list of pairs. Anything else is the engine's to refuse."""
+    match value:
+        case Mapping():
+            return [_bias_pairs(pair) for pair in value.items()]
+        case [ids, float(bias)] if bias == -math.inf:
+            return [ids, _BAN]
+        case [*entries]:
+            return [_bias_pairs(entry) for entry in entries]
+    return value
+
+
+def _dump(name: str, value: object) -> str:
+    def plain(part: object) -> object:
+        if hasattr(part, "tolist"):  # NumPy's and PyTorch's arrays and scalars
+            return part.tolist()
+        if isinstance(part, range | set | frozenset):
+            return list(part)
+        raise TypeError(f"{name} cannot hold a value of type {type(part).__name__}")
+
+    try:
+        return json.dumps(value, allow_nan=False, default=plain)
+    except ValueError:
+        raise ValueError(f"{name} must be finite, got {value!r}") from None

@@ -1,0 +1,86 @@
+"""The engine of `Generator.map`: requests run ahead within a window, and results come back in order."""
+
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from plait._native import Error
+from plait.generate._prompts import Prompt
+from plait.generate._request import Request
+from plait.generate._results import Result
+
+_PROMPT_ERRORS = (ValueError, TypeError, Error)
+
+
+class Pipeline:
+    """Submits prompts on a thread of its own, so that waiting for input never holds back a finished result."""
+
+    def __init__(self, submit: Callable[[Prompt], Request], prompts: Iterator[Prompt], window: int) -> None:
+        self._submit = submit
+        self._prompts = prompts
+        self._window = window
+        self._changed = threading.Condition()  # guards everything below
+        self._pending: deque[Request | Exception] = deque()
+        self._input_ended = False
+        self._input_error: BaseException | None = None
+        self._closed = False
+
+    def results(self, *, raise_errors: bool) -> Iterator[Result | Exception]:
+        """Each prompt's result or error. Nothing is read before the first is asked for; closing cancels the rest."""
+        try:
+            # A daemon, because a read from a terminal or a pipe cannot be interrupted.
+            threading.Thread(target=contextvars.copy_context().run, args=[self._feed], daemon=True).start()
+            while (outcome := self._next_outcome()) is not None:
+                if raise_errors and isinstance(outcome, Exception):
+                    raise outcome
+                yield outcome
+            if self._input_error is not None:
+                raise self._input_error
+        finally:
+            self._close()
+
+    def _next_outcome(self) -> Result | Exception | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._pending or self._input_ended)
+            if not self._pending:
+                return None
+            head = self._pending.popleft()
+            self._changed.notify()
+        try:
+            return head.result() if isinstance(head, Request) else head
+        except Error as error:
+            return error
+
+    def _feed(self) -> None:
+        try:
+            for prompt in self._prompts:
+                if not self._start(prompt):
+                    break
+        except BaseException as error:  # noqa: BLE001 (the consumer raises it, after the earlier results)
+            self._input_error = error
+        with self._changed:
+            self._input_ended = True
+            self._changed.notify()
+
+    def _start(self, prompt: Prompt) -> bool:
+        """Submit one prompt, then wait for room for the next. False once nobody wants the results."""
+        with self._changed:
+            if not self._closed:
+                try:
+                    self._pending.append(self._submit(prompt))
+                except _PROMPT_ERRORS as error:
+                    # Without its traceback and context, it does not keep a huge prompt alive.
+                    error.__context__ = None
+                    self._pending.append(error.with_traceback(None))
+                self._changed.notify()
+                self._changed.wait_for(lambda: self._closed or len(self._pending) < self._window)
+            return not self._closed
+
+    def _close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+            while self._pending:
+                if isinstance(request := self._pending.pop(), Request):
+                    request.cancel()

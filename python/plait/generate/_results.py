@@ -1,0 +1,37 @@
+"""What generation gives back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The new tokens of a stream, and the whole characters that they complete."""
+
+    text: str
+    tokens: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """One generated sequence, without its prompt."""
+
+    text: str
+    """The continuation as it reads after the prompt, without special tokens. Empty if there is no tokenizer."""
+    tokens: list[int]
+    """The new tokens, with the final EOS if there was one."""
+    log_probs: list[float] = field(repr=False)
+    """The log-probability of each new token."""
+    score: float
+    """The sum of `log_probs`."""
+    finish_reason: Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Result(Completion):
+    """The answer to one prompt. The inherited fields are those of its best sequence."""
+
+    sequences: list[Completion] = field(repr=False)
+    """All `num_return_sequences` sequences, best first."""
+    prompt_tokens: list[int] = field(repr=False)
+    """The token ids that the model was given."""
