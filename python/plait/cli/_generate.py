@@ -24,7 +24,7 @@ def generate(
     context: typer.Context,
     model: _flags.Model,
     prompts: Annotated[
-        list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Without any, the lines of --input or stdin.")
+        list[str] | None, typer.Argument(metavar="PROMPT", help="Without any, the lines of --input or stdin.")
     ] = None,
     *,
     input: Annotated[Path | None, flag(None, "FILE", "Prompts in UTF-8, one a line.", "--input", "-i")] = None,
@@ -75,8 +75,9 @@ def generate(
 ) -> None:
     """Continue or answer prompts.
 
-    A single PROMPT streams. Otherwise each prompt gets one line of output, in order, with newlines escaped. Options
-    that are not given come from the model's generation_config.json.
+    A single PROMPT streams. Otherwise each prompt gets one line of output, in order, with newlines escaped.
+
+    Options that are not given come from the model's generation_config.json.
     """
     if prompts and input:
         context.fail("give prompts as arguments or with --input, not both")

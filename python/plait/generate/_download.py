@@ -1,11 +1,11 @@
 """Fetching a checkpoint from the Hugging Face Hub into its cache."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import constants, errors, hf_hub_download, model_info
 
 from plait._native import CheckpointError, check_config
+from plait.generate._cache import record_absence
 from plait.generate._files import needed_files
 
 
@@ -15,25 +15,33 @@ class UnavailableError(Exception):
 
 def download(name: str, revision: str, timeout: float) -> Path:
     """Fetch config.json and, if the model is supported, the other files that loading needs, all from one commit."""
-    try:
-        # Downloads retry for half a minute before they give up; this asks once, so that no network is a quick answer.
-        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision), timeout=timeout)
-    except Exception as error:  # the client's transport errors share no base class with its own
-        raise UnavailableError(_explain(error, name, revision)) from error
-
+    listing = _list_files(name, revision, timeout)
+    if "config.json" not in listing:
+        raise CheckpointError(f"{name} is not a model: it has no config.json")
     snapshot = _fetch(name, "config.json", revision).parent
     check_config(str(snapshot / "config.json"))
     for file in needed_files(snapshot):
-        with suppress(errors.RemoteEntryNotFoundError):
+        if file in listing:
             _fetch(name, file, snapshot.name)
+        elif "/" not in file:
+            record_absence(snapshot, file)
     return snapshot
+
+
+def _list_files(name: str, revision: str, timeout: float) -> set[str]:
+    """Asking for each file instead would not do: mirrors answer for a missing one as for a forbidden one.
+
+    Unlike a download this does not retry, so having no network is a quick answer.
+    """
+    try:
+        return {file.rfilename for file in model_info(name, revision=revision, timeout=timeout).siblings or []}
+    except Exception as error:  # the client's transport errors share no base class with its own
+        raise UnavailableError(_explain(error, name, revision)) from error
 
 
 def _fetch(name: str, file: str, revision: str) -> Path:
     try:
         return Path(hf_hub_download(name, file, revision=revision))
-    except errors.RemoteEntryNotFoundError:
-        raise
     except errors.GatedRepoError as error:
         raise CheckpointError(_explain(error, name, revision)) from error
     except Exception as error:
@@ -48,14 +56,16 @@ def _explain(error: Exception, name: str, revision: str) -> str:
             return f"model not found: {name} is neither a folder nor on the Hub (if it is private, run `hf auth login`)"
         case errors.RevisionNotFoundError():
             return f"{name} has no revision {revision}"
-        case errors.RemoteEntryNotFoundError():
-            return f"{name} is not a model: it has no config.json"
         case errors.OfflineModeIsEnabled():
             return f"{name} is neither a folder nor in the cache, and HF_HUB_OFFLINE forbids downloads"
+        case errors.HfHubHTTPError() if error.response.status_code in (403, 404):
+            return f"model not found: {name} is not a folder, and the Hub answers HTTP {error.response.status_code}"
         case errors.HfHubHTTPError():
             return f"{name} is not a folder, and the Hub answered HTTP {error.response.status_code} when asked for it"
     return f"{name} is not a folder, and the Hub at {constants.ENDPOINT} cannot be reached ({_brief(error)})"
 
 
 def _brief(error: Exception) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # the wrapper blames the connection, whatever happened
     return str(error).strip().partition("\n")[0] or type(error).__name__

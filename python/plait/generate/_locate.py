@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from plait._native import CheckpointError, check_config
-from plait.generate._files import has_weights, needed_files, read_json, require_safetensors
+from plait.generate._cache import cached_snapshot, is_settled
+from plait.generate._files import has_weights, needed_files, require_safetensors
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -34,9 +35,9 @@ def locate(model: str | os.PathLike[str], revision: str | None) -> Path:
 
 
 def _from_hub(name: str, revision: str) -> Path:
-    snapshot = _cached_snapshot(name, revision)
+    snapshot = cached_snapshot(name, revision)
     usable = snapshot is not None and has_weights(snapshot)
-    if snapshot and usable and all(_is_settled(snapshot, file) for file in needed_files(snapshot)):
+    if snapshot and usable and all(is_settled(snapshot, file) for file in needed_files(snapshot)):
         return snapshot
 
     from plait.generate import _download  # the HTTP client takes longer to import than a small model takes to load
@@ -51,22 +52,3 @@ def _from_hub(name: str, revision: str) -> Path:
         if snapshot:
             raise CheckpointError(f"{error}; the cache holds only a partial download, without the weights") from error
         raise CheckpointError(str(error)) from error
-
-
-def _cached_snapshot(name: str, revision: str) -> Path | None:
-    """The cache's folder for this revision, if it holds at least config.json."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    ref = repository / "refs" / revision
-    snapshot = repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
-    return snapshot if (snapshot / "config.json").exists() else None
-
-
-def _is_settled(snapshot: Path, file: str) -> bool:
-    """Whether the cache holds `file`, or a record that the commit has none: a failed request or a whole listing."""
-    repository, commit = snapshot.parents[1], snapshot.name
-    if (snapshot / file).exists() or (repository / ".no_exist" / commit / file).exists():
-        return True
-    listing = read_json(repository / "trees" / f"{commit}.json").get("files")
-    return listing is not None and file not in listing

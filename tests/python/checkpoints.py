@@ -1,0 +1,57 @@
+"""Tiny random checkpoints, written by transformers, and ways to edit them."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+# No size is a multiple of a vector, a tile or a quantisation block.
+VOCAB_SIZE = 331
+_COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
+_GPT2 = {"n_embd": 51, "n_head": 3, "n_layer": 3, "n_inner": 77, "n_positions": 200}
+_LLAMA = {
+    "hidden_size": 60,
+    "intermediate_size": 83,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 200,
+}
+ABSENT = object()
+
+
+def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **config):
+    """Save a model whose every norm, bias and weight is large enough to show in the output."""
+    sizes = _GPT2 if family == "gpt2" else _LLAMA
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(_COMMON | sizes | config)))
+    dice = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=dice)
+        is_gain = parameter.dim() == 1 and name.endswith("weight")
+        parameter.data = 1 + 0.3 * noise if is_gain else 0.2 * noise
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def copy_model(source, folder):
+    return shutil.copytree(source, folder, dirs_exist_ok=True)
+
+
+def edit_json(path, **changes):
+    """Set keys of a JSON file, which need not exist, and remove those set to ABSENT."""
+    values = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ABSENT}))
+
+
+def edit_tensors(folder, change):
+    """Replace a checkpoint's dictionary of tensors by `change` of it."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone().contiguous() for name, tensor in change(load_file(path)).items()}
+    path.unlink()
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def random_ids(count, seed=0):
+    return torch.randint(3, VOCAB_SIZE, (count,), generator=torch.Generator().manual_seed(seed)).tolist()

@@ -1,0 +1,50 @@
+import pytest
+from checkpoints import copy_model, write_model
+from huggingface_hub import snapshot_download
+from reference import Reference
+from vocabularies import write_byte_level
+from waiting import POSITIONS
+
+import plait
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a random Llama with a byte-level tokenizer, a chat template and room for very long outputs."""
+    return write_byte_level(write_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=POSITIONS))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of `tiny` to edit."""
+    return copy_model(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def generator(tiny):
+    return plait.Generator(tiny, kv_dtype="f32")
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    return Reference(tiny)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """A function that gives back a Hub name once the model is in the cache, and skips the test if it cannot be."""
+    failures = {}
+
+    def require(name):
+        if name not in failures:
+            try:
+                patterns = ["*config.json", "*tokens*.json", "tokenizer.json", "model.safetensors"]
+                snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+                failures[name] = None
+            except OSError as error:
+                failures[name] = error
+        if failures[name]:
+            pytest.skip(f"{name} cannot be downloaded: {failures[name]}")
+        return name
+
+    return require

@@ -1,0 +1,100 @@
+"""Downloads and the cache, against a Hub on the loopback interface."""
+
+import json
+import shutil
+
+import pytest
+from checkpoints import edit_json, write_model
+from mock_hub import COMMIT, NAME, MockHub
+from processes import error_line, run_plait, run_python
+
+
+@pytest.fixture
+def hub(folder, tmp_path):
+    hub = MockHub(folder)
+    home = tmp_path / "home"
+    hub.repository = home / "hub" / "models--acme--tiny"
+    hub.env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_HUB_OFFLINE": "0"}
+    hub.env |= {"HF_TOKEN": "", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    yield hub
+    hub.stop()
+
+
+def generate(hub, *arguments, name=NAME, **env):
+    return run_plait("generate", name, "the cat", "--max-new-tokens=5", "--json", *arguments, env=hub.env | env)
+
+
+def assert_works(hub, *arguments):
+    process = generate(hub, *arguments)
+    assert process.returncode == 0, process.stderr
+    assert len(json.loads(process.stdout)["tokens"]) == 5
+
+
+def test_only_needed_files_from_one_commit_and_then_no_network(hub):
+    for unneeded in ("pytorch_model.bin", "vocab.json", "README.md"):
+        (hub.folder / unneeded).write_text("unneeded")
+    assert_works(hub)
+    small = ["generation_config.json", "tokenizer_config.json", "tokenizer.json"]
+    assert hub.downloads() == ["config.json", *small, "model.safetensors"]
+    assert {revision for _, revision, file in hub.requests if file not in (None, "config.json")} == {COMMIT}
+
+    hub.requests.clear()
+    program = f"import sys, plait; plait.Generator('{NAME}'); print('httpx' in sys.modules)"
+    assert run_python(program, env=hub.env) == "False\n"
+    assert hub.requests == []
+
+
+def test_shards_of_a_revision(hub):
+    (hub.folder / "model.safetensors").unlink()
+    write_model(hub.folder, shard_size="200KB")
+    assert_works(hub, "--revision=v1")
+    assert {shard.name for shard in hub.folder.glob("*.safetensors")} < set(hub.downloads())
+    assert "no revision v2" in error_line(generate(hub, "--revision=v2"))
+
+
+def test_an_unsupported_model_is_refused_before_its_weights(hub):
+    edit_json(hub.folder / "config.json", model_type="mamba")
+    assert "mamba" in error_line(generate(hub))
+    assert hub.downloads() == ["config.json"]
+
+
+def test_a_missing_model(hub):
+    assert "model not found: acme/typo" in error_line(generate(hub, name="acme/typo"))
+
+
+def test_a_gated_model(hub):
+    hub.gated = True
+    assert "gated" in error_line(generate(hub))
+
+
+def test_a_model_with_only_pickled_weights(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    assert "pytorch_model.bin" in error_line(generate(hub))
+    assert "pytorch_model.bin" not in hub.downloads()
+
+
+def test_no_network(hub):
+    hub.stop()
+    assert "cannot be reached" in error_line(generate(hub))
+    assert "HF_HUB_OFFLINE" in error_line(generate(hub, HF_HUB_OFFLINE="1"))
+
+
+def test_a_partial_download_is_named_and_then_completed(hub):
+    hub.cut_short = "model.safetensors"
+    assert "partial download of acme/tiny: model.safetensors" in error_line(generate(hub))
+    assert "partial download" in error_line(generate(hub, HF_HUB_OFFLINE="1"))
+    hub.cut_short = None
+    assert_works(hub)
+
+
+def test_a_cache_that_another_program_filled(hub):
+    snapshot = shutil.copytree(hub.folder, hub.repository / "snapshots" / COMMIT)
+    (hub.repository / "refs").mkdir()
+    (hub.repository / "refs" / "main").write_text(COMMIT)
+    (snapshot / "generation_config.json").unlink()
+    assert_works(hub)
+    assert hub.downloads() == ["generation_config.json"]
+
+    shutil.rmtree(hub.repository / ".no_exist")
+    hub.stop()
+    assert_works(hub)

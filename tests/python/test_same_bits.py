@@ -1,0 +1,82 @@
+"""A request's tokens and scores depend on nothing but the request, the model and its two types."""
+
+import random
+
+import pytest
+from checkpoints import random_ids, write_model
+
+import plait
+
+PAGE = 32  # tokens
+MODELS = {
+    "gpt2": {"n_positions": 1000},
+    "mistral": {"max_position_embeddings": 1000, "sliding_window": 70},
+    "qwen3": {"max_position_embeddings": 1000, "head_dim": 48, "hidden_size": 138, "intermediate_size": 301},
+}
+TYPES = [("f32", "f32"), ("bf16", "bf16"), ("f16", "f16"), ("int8", "bf16"), ("int4", "f16")]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp(request.param), request.param, **MODELS[request.param])
+
+
+def random_requests(dice, count):
+    """Prompts around the edges of pages, many with a shared prefix, and at most 7 pages long when done."""
+    shared = random_ids(100, seed=dice.randrange(1000))
+    requests = []
+    for index in range(count):
+        prompt = shared[: dice.choice([0, 31, 32, 64, 100])] + random_ids(dice.choice([1, 2, 31, 32, 33]), seed=index)
+        sampling = {"do_sample": True, "seed": index, "top_p": 0.9, "repetition_penalty": 1.2}
+        options = dice.choice([{}, sampling]) | {"max_new_tokens": dice.randint(30, 80), "eos_token_id": []}
+        requests.append((prompt, options))
+    return requests
+
+
+@pytest.mark.parametrize(("weight_dtype", "kv_dtype"), TYPES)
+def test_batches_threads_chunks_and_cache_pressure(model, weight_dtype, kv_dtype):
+    def load(**settings):
+        return plait.Generator(model, weight_dtype=weight_dtype, kv_dtype=kv_dtype, **settings)
+
+    dice = random.Random(f"{model.name} {weight_dtype}")
+    requests = random_requests(dice, 12)
+    alone = [load(threads=1).submit(prompt, **options).result() for prompt, options in requests]
+    page_bytes = PAGE * load().info.kv_bytes_per_token
+
+    preemptions = reused_tokens = 0
+    for threads, pages in [(1, 8), (2, 11), (2, 1000), (3, 16)]:
+        settings = {"max_batch_size": dice.choice([3, 7, 64]), "prefill_chunk": dice.choice([5, 17, 32, 512])}
+        generator = load(threads=threads, kv_memory=pages * page_bytes, **settings)
+        order = dice.sample(range(len(requests)), len(requests))
+        running = {index: generator.submit(requests[index][0], **requests[index][1]) for index in order}
+        assert [running[index].result() for index in range(len(requests))] == alone, (threads, pages, settings)
+        stats = generator.stats()
+        assert stats.peak_kv_bytes <= pages * page_bytes
+        preemptions += stats.preemptions
+        reused_tokens += stats.reused_tokens
+    assert preemptions > 0
+    assert reused_tokens > 0
+
+
+@pytest.mark.parametrize(("weight_dtype", "kv_dtype"), TYPES)
+def test_decoding_and_prefill_give_the_same_scores(model, weight_dtype, kv_dtype):
+    settings, prompt = {"weight_dtype": weight_dtype, "kv_dtype": kv_dtype}, random_ids(500)
+    (decoded,) = plait.Generator(model, **settings).generate([prompt], max_new_tokens=100, eos_token_id=[])
+    prefiller = plait.Generator(model, threads=1, prefill_chunk=77, **settings)
+    assert prefiller.log_probs([prompt], [decoded.tokens]) == [decoded.log_probs]
+
+
+def test_forked_sequences_survive_cache_pressure(model):
+    options = {"do_sample": True, "seed": 5, "num_return_sequences": 3, "max_new_tokens": 50, "eos_token_id": []}
+    prompts, roomy = [random_ids(length, seed=length) for length in (1, 31, 32, 45)], plait.Generator(model)
+    tight = plait.Generator(model, kv_memory=10 * PAGE * roomy.info.kv_bytes_per_token, prefill_chunk=9)
+    assert tight.generate(prompts, **options) == [roomy.submit(prompt, **options).result() for prompt in prompts]
+    assert tight.stats().preemptions > 0
+
+
+def test_a_repeated_prompt_reuses_its_pages(generator):
+    prompt = random_ids(3 * PAGE + 5)
+    first = generator.generate([prompt], max_new_tokens=5)
+    assert generator.stats().reused_tokens == 0
+    assert generator.generate([prompt], max_new_tokens=5) == first
+    assert generator.stats().reused_tokens >= 3 * PAGE

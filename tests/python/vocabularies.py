@@ -1,0 +1,63 @@
+"""Small tokenizers of the two kinds that language models use."""
+
+import json
+
+from checkpoints import VOCAB_SIZE, edit_json
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+SPECIAL = ["<unk>", "<s>", "</s>"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+_CORPUS = ["the cat sat on the mat, and  then it's 12 345 o'clock in the hall.\n", "that is the thing there 12 12"] * 3
+_SIZE = VOCAB_SIZE - 20  # leaves room for added tokens, and ids that spell nothing
+
+
+def write_byte_level(folder, **settings):
+    """As GPT-2's and Llama 3's, with a pre-tokenizer that none of transformers' classes would build."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_SIZE, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(_CORPUS, trainer)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), tokenizer.pre_tokenizer])
+    tokenizer.decoder = decoders.ByteLevel()
+    return _save(tokenizer, folder, settings)
+
+
+def write_sentencepiece(folder, **settings):
+    """As Llama 2's: "▁" for a space, one more at the start, and <0xNN> for the bytes of unknown characters."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    reserved = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = trainers.BpeTrainer(vocab_size=_SIZE, special_tokens=reserved, show_progress=False)
+    trained.train_from_iterator(_CORPUS, trainer)
+    merges = [tuple(pair) for pair in json.loads(trained.to_str())["model"]["merges"]]
+
+    tokenizer = Tokenizer(models.BPE(trained.get_vocab(), merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    return _save(tokenizer, folder, settings)
+
+
+def _save(tokenizer, folder, settings):
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.enable_truncation(5)  # stored by some checkpoints, and to be ignored
+    tokenizer.enable_padding(length=64, pad_token="<unk>")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    named = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    defaults = named | {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE}
+    edit_json(folder / "tokenizer_config.json", **(defaults | settings))
+    return folder
+
+
+def forcing(prompt, tokens):
+    """Options under which any model continues `prompt`, of two tokens or more, with `tokens`."""
+    bias = [[prompt[-1:] + tokens[: count + 1], 1000.0 * (count + 1)] for count in range(len(tokens))]
+    return {"sequence_bias": bias, "max_new_tokens": len(tokens)}
