@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.25)
+project(plait VERSION 0.1.0 DESCRIPTION "Large generative and sparse models on the hardware you have" LANGUAGES CXX)
+
+option(PLAIT_LIBRARY "Build and install the shared C++ library" ON)
+option(PLAIT_PYTHON "Build the Python module" OFF)
+option(PLAIT_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Kernels unroll and vectorise by hand, so -O3 would only slow the build.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+# Contraction is off so that results do not depend on where the compiler chose to fuse.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+include(cmake/json.cmake)
+
+add_subdirectory(src/plait)
+if(PLAIT_LIBRARY)
+  include(cmake/library.cmake)
+endif()
+if(PLAIT_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(PLAIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

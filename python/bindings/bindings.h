@@ -1,0 +1,21 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string>
+
+#include "plait/core/dtype.h"
+
+namespace plait::python {
+
+namespace nb = nanobind;
+
+void bind_core(nb::module_& module);
+void bind_backend(nb::module_& module);
+void bind_generate(nb::module_& module);
+
+/// A weight type by name, or nothing for "auto". `argument` is for the error.
+std::optional<DType> parse_dtype(const char* argument, const std::string& name);
+
+}  // namespace plait::python

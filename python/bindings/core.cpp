@@ -1,0 +1,49 @@
+#include "bindings.h"
+#include "plait/core/check.h"
+
+namespace plait::python {
+namespace {
+
+template <class Failure>
+void raise_as(PyObject* type) {
+  nb::register_exception_translator(
+      [](const std::exception_ptr& failure, void* python_type) {
+        try {
+          std::rethrow_exception(failure);
+        } catch (const Failure& error) {
+          // A path in the message need not be UTF-8.
+          const nb::object message = nb::steal(PyUnicode_DecodeFSDefault(error.what()));
+          PyErr_SetObject(static_cast<PyObject*>(python_type), message.ptr());
+        }
+      },
+      type);
+}
+
+template <class Failure>
+PyObject* define_error(nb::module_& module, const char* name, const char* doc, PyObject* base) {
+  PyObject* type = PyErr_NewExceptionWithDoc(concat("plait.", name).c_str(), doc, base, nullptr);
+  module.attr(name) = nb::handle(type);
+  raise_as<Failure>(type);
+  return type;
+}
+
+}  // namespace
+
+std::optional<DType> parse_dtype(const char* argument, const std::string& name) {
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16, DType::int8, DType::int4}) {
+    if (to_string(dtype) == name) return dtype;
+  }
+  require(name == "auto", argument, " must be auto, f32, bf16, f16, int8 or int4, got \"", name, '"');
+  return std::nullopt;
+}
+
+void bind_core(nb::module_& module) {
+  // Later translators are tried first, so bases come before what derives from them.
+  PyObject* base = define_error<Error>(module, "Error", "The base of Plait's errors, bad arguments aside.", nullptr);
+  define_error<CheckpointError>(module, "CheckpointError", "A checkpoint is missing, damaged or unsupported.", base);
+  define_error<OutOfMemoryError>(module, "OutOfMemoryError", "The work does not fit in memory.", base);
+  raise_as<InvalidArgument>(PyExc_ValueError);
+  raise_as<InvalidType>(PyExc_TypeError);
+}
+
+}  // namespace plait::python

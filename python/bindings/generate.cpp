@@ -1,0 +1,194 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "bindings.h"
+#include "plait/core/check.h"
+#include "plait/generate/generator.h"
+#include "plait/generate/models/families.h"
+
+namespace plait::python {
+namespace {
+
+using namespace nb::literals;
+
+struct TokenBytes {
+  std::shared_ptr<const std::vector<std::string>> tokens;
+};
+
+/// A file descriptor that becomes readable on `signal`, for event loops.
+class Event {
+ public:
+  Event() { require<Error>(descriptor_ >= 0, "cannot make an eventfd for an async stream: too many open files"); }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() { close(descriptor_); }
+
+  int descriptor() const { return descriptor_; }
+  void signal() const { eventfd_write(descriptor_, 1); }
+
+ private:
+  int descriptor_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+};
+
+struct PythonRequest {
+  Request request;
+  std::shared_ptr<Event> event;
+
+  int fileno() {
+    if (!event) {
+      event = std::make_shared<Event>();
+      request.on_progress([event = event] { event->signal(); });
+    }
+    return event->descriptor();
+  }
+};
+
+void raise_pending_signal() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+/// Waits without the GIL, coming back often enough that Ctrl-C feels immediate.
+void await(const Request& request, bool (Request::*condition)(std::chrono::milliseconds) const) {
+  const auto holds_soon = [&] {
+    const nb::gil_scoped_release released;
+    return (request.*condition)(std::chrono::milliseconds(100));
+  };
+  while (!holds_soon()) raise_pending_signal();
+}
+
+/// Ids arrive as Python's unbounded integers.
+TokenIds to_token_ids(const nb::list& items, const Generator& generator) {
+  TokenIds tokens;
+  tokens.reserve(items.size());
+  for (const nb::handle item : items) {
+    if (nb::try_cast(item, tokens.emplace_back())) continue;
+    require<InvalidType>(nb::isinstance<nb::int_>(item), "token ids must be integers, got ", nb::repr(item).c_str());
+    fail("the prompt has token id ", nb::repr(item).c_str(), ", outside the vocabulary of 0 to ",
+         generator.info().vocab_size - 1);
+  }
+  return tokens;
+}
+
+void load(Generator* place, const std::filesystem::path& folder, const std::string& weight_dtype,
+          const std::string& kv_dtype, std::optional<int64_t> kv_memory, const std::string& device,
+          std::optional<int64_t> threads, int64_t max_batch_size, int64_t prefill_chunk, nb::handle on_progress) {
+  const GeneratorOptions options{.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
+                                 .kv_dtype = parse_dtype("kv_dtype", kv_dtype),
+                                 .kv_memory = kv_memory,
+                                 .device = device,
+                                 .threads = threads,
+                                 .max_batch_size = max_batch_size,
+                                 .prefill_chunk = prefill_chunk,
+                                 .on_progress = [&](int64_t done, int64_t total) {
+                                   const nb::gil_scoped_acquire acquired;
+                                   raise_pending_signal();
+                                   if (!on_progress.is_none()) on_progress(done, total);
+                                 }};
+  const nb::gil_scoped_release released;
+  new (place) Generator(folder, options);
+}
+
+void bind_records(nb::module_& module) {
+  nb::class_<ModelInfo>(module, "ModelInfo", "What was loaded.")
+      .def_ro("family", &ModelInfo::family)
+      .def_ro("vocab_size", &ModelInfo::vocab_size)
+      .def_ro("max_positions", &ModelInfo::max_positions)
+      .def_prop_ro("weight_dtype", [](const ModelInfo& info) { return to_string(info.weight_dtype); })
+      .def_prop_ro("kv_dtype", [](const ModelInfo& info) { return to_string(info.kv_dtype); })
+      .def_ro("threads", &ModelInfo::threads)
+      .def_ro("weight_bytes", &ModelInfo::weight_bytes)
+      .def_ro("step_bytes", &ModelInfo::step_bytes)
+      .def_ro("layer_weights", &ModelInfo::layer_weights)
+      .def_ro("kv_bytes_per_token", &ModelInfo::kv_bytes_per_token)
+      .def_ro("kv_memory", &ModelInfo::kv_memory);
+  nb::class_<GeneratorStats>(module, "Stats", "Counts since loading.")
+      .def_ro("steps", &GeneratorStats::steps)
+      .def_ro("computed_tokens", &GeneratorStats::computed_tokens)
+      .def_ro("reused_tokens", &GeneratorStats::reused_tokens)
+      .def_ro("preemptions", &GeneratorStats::preemptions)
+      .def_ro("peak_kv_bytes", &GeneratorStats::peak_kv_bytes);
+  nb::class_<Sequence>(module, "Sequence")
+      .def_ro("tokens", &Sequence::tokens)
+      .def_ro("log_probs", &Sequence::log_probs)
+      .def_ro("score", &Sequence::score)
+      .def_prop_ro("finish_reason", [](const Sequence& sequence) {
+        return std::array{"stop", "length", "cancelled"}.at(static_cast<size_t>(sequence.finish_reason));
+      });
+  nb::class_<Result>(module, "Result").def_ro("sequences", &Result::sequences);
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<TokenBytes>(module, "TokenBytes", "What each token id spells.")
+      .def(
+          "__init__",
+          [](TokenBytes* place, const std::vector<nb::bytes>& tokens) {
+            auto spellings = std::make_shared<std::vector<std::string>>();
+            for (const nb::bytes& token : tokens) spellings->emplace_back(token.c_str(), token.size());
+            new (place) TokenBytes{std::move(spellings)};
+          },
+          "tokens"_a);
+  nb::class_<GenerateOptions>(module, "Options")
+      .def(
+          "__init__",
+          [](GenerateOptions* place, std::string_view json, const TokenBytes* token_bytes) {
+            new (place) GenerateOptions(GenerateOptions::from_json(json));
+            if (token_bytes != nullptr) place->token_bytes = token_bytes->tokens;
+          },
+          "json"_a, "token_bytes"_a = nb::none());
+}
+
+void bind_request(nb::module_& module) {
+  nb::class_<PythonRequest>(module, "Request")
+      .def("next",
+           [](PythonRequest& self) {
+             await(self.request, &Request::ready);
+             const nb::gil_scoped_release released;  // Another thread may have taken the tokens meanwhile.
+             return self.request.next();
+           })
+      .def("wait",
+           [](const PythonRequest& self) {
+             await(self.request, &Request::done);
+             return self.request.wait();
+           })
+      .def("ready", [](const PythonRequest& self) { return self.request.ready(); })
+      .def("done", [](const PythonRequest& self) { return self.request.done(); })
+      .def("cancel", [](PythonRequest& self) { self.request.cancel(); })
+      .def("fileno", &PythonRequest::fileno);
+}
+
+}  // namespace
+
+void bind_generate(nb::module_& module) {
+  bind_records(module);
+  bind_options(module);
+  bind_request(module);
+  module.def("check_config", [](const std::filesystem::path& path) { find_family(Json::read(path)); }, "path"_a);
+  nb::class_<Generator>(module, "Generator")
+      .def("__init__", load, "folder"_a, nb::kw_only(), "weight_dtype"_a, "kv_dtype"_a, "kv_memory"_a.none(),
+           "device"_a, "threads"_a.none(), "max_batch_size"_a, "prefill_chunk"_a, "on_progress"_a.none())
+      .def_prop_ro("info", &Generator::info, nb::rv_policy::copy)
+      .def_prop_ro("has_stop_strings", [](const Generator& self) { return self.defaults().stop_strings.has_value(); })
+      .def("stats", &Generator::stats)
+      .def("check", &Generator::check, "options"_a)
+      .def(
+          "submit",
+          [](Generator& self, const nb::list& prompt, const GenerateOptions& options) {
+            return PythonRequest{self.submit(to_token_ids(prompt, self), options)};
+          },
+          "prompt"_a, "options"_a)
+      .def(
+          "score",
+          [](Generator& self, const nb::list& tokens, int64_t first) {
+            return PythonRequest{self.submit_scoring(to_token_ids(tokens, self), first)};
+          },
+          "tokens"_a, "first"_a);
+}
+
+}  // namespace plait::python

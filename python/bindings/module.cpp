@@ -1,0 +1,11 @@
+#include "bindings.h"
+
+NB_MODULE(_native, module) {
+  module.doc() = "Plait's C++ library. Private: use the plait package.";
+  module.attr("__version__") = PLAIT_VERSION;
+  // A generator that is still alive when Python exits is no fault.
+  nanobind::set_leak_warnings(false);
+  plait::python::bind_core(module);
+  plait::python::bind_backend(module);
+  plait::python::bind_generate(module);
+}

@@ -1,0 +1,47 @@
+add_library(plait_portable OBJECT
+  core/buffer.cpp
+  core/check.cpp
+  core/dtype.cpp
+  core/file.cpp
+  core/json.cpp
+  core/safetensors.cpp
+  core/system.cpp
+  core/threads.cpp
+  backend/backend.cpp
+  backend/cpu/dispatch.cpp
+  generate/engine.cpp
+  generate/generator.cpp
+  generate/job.cpp
+  generate/kv_cache.cpp
+  generate/mailbox.cpp
+  generate/model.cpp
+  generate/prefix_index.cpp
+  generate/runner.cpp
+  generate/scheduler.cpp
+  generate/models/config.cpp
+  generate/models/families.cpp
+  generate/models/gpt2.cpp
+  generate/models/llama.cpp
+  generate/models/mistral.cpp
+  generate/models/qwen.cpp
+  generate/models/rope.cpp
+  generate/models/weights.cpp
+  generate/search/defaults.cpp
+  generate/search/option_names.cpp
+  generate/search/score_editor.cpp
+  generate/search/search.cpp
+  generate/search/stop_strings.cpp)
+target_include_directories(plait_portable PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(plait_portable SYSTEM PRIVATE ${PLAIT_JSON_INCLUDE})
+target_link_libraries(plait_portable PRIVATE OpenMP::OpenMP_CXX)
+
+include(backend/cpu/paths.cmake)
+set(PLAIT_OBJECTS plait_portable ${PLAIT_CPU_PATHS} PARENT_SCOPE)
+set(PLAIT_AVX512_FLAGS ${PLAIT_AVX512_FLAGS} PARENT_SCOPE)
+
+# Links all of Plait into a target. The order matters: of the copies of an inline standard function the linker keeps
+# the first, which is then one that the oldest CPU to call it can run.
+function(plait_link_objects target)
+  target_link_libraries(${target} PRIVATE ${PLAIT_OBJECTS} OpenMP::OpenMP_CXX Threads::Threads)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+endfunction()

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "plait/backend/operands.h"
+#include "plait/core/buffer.h"
+#include "plait/core/function_ref.h"
+
+namespace plait {
+
+/// Where kernels run, one after another. On a CPU that is a team of threads.
+struct Stream {
+  int threads = 1;
+};
+
+/// All that the floors above know of a device. Kernels trust their arguments: callers check them.
+struct Backend {
+  std::string_view name;
+  Device device;
+
+  Buffer (*allocate)(int64_t bytes);
+  int64_t (*available_memory)();
+  /// Copies within the device or between it and the host, after the kernels launched so far.
+  void (*copy)(void* destination, const void* source, int64_t bytes);
+  /// Calls `body`, whose kernels and copies run on `stream`.
+  void (*run)(const Stream& stream, FunctionRef<void()> body);
+
+  int64_t (*packed_bytes)(const PackedMatrix&);
+  int64_t page_tokens;
+  int64_t (*page_bytes)(const KvPages&);
+
+  void (*pack)(const PackArgs&);
+  /// Copies a host tensor [rows, width] of any float type to an f32 one on the device.
+  void (*widen)(const TensorView& source, const TensorView& out);
+  void (*matmul)(const MatmulArgs&);
+  void (*embed)(const EmbedArgs&);
+  void (*gather)(const GatherArgs&);
+  void (*norm)(const NormArgs&);
+  void (*rope_table)(const RopeTableArgs&);
+  void (*rope)(const RopeArgs&);
+  void (*store_kv)(const StoreKvArgs&);
+  void (*attention)(const AttentionArgs&);
+  void (*select)(const SelectArgs&);
+
+  /// The device's measured limits, in bytes a second and in operations a second on weights of one type.
+  double (*measure_read_bandwidth)();
+  double (*measure_peak_rate)(DType);
+};
+
+/// The back end for a device such as "cpu".
+const Backend& find_backend(std::string_view device);
+
+}  // namespace plait

@@ -1,0 +1,52 @@
+#include "plait/backend/cpu/dispatch.h"
+
+#include <cstdlib>
+
+#include "plait/core/check.h"
+
+namespace plait::cpu {
+
+// Each is kernels/table.cpp, compiled for one instruction set.
+namespace generic {
+extern const Backend kBackend;
+}
+namespace avx2 {
+extern const Backend kBackend;
+}
+namespace avx512 {
+extern const Backend kBackend;
+}
+namespace avx512_bf16 {
+extern const Backend kBackend;
+}
+
+std::vector<const Backend*> runnable_paths() {
+  std::vector<const Backend*> paths{&generic::kBackend};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
+    paths.push_back(&avx2::kBackend);
+  }
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    paths.push_back(&avx512::kBackend);
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+      paths.push_back(&avx512_bf16::kBackend);
+    }
+  }
+#endif
+  return paths;
+}
+
+const Backend& selected_path() {
+  const std::vector<const Backend*> paths = runnable_paths();
+  const char* wanted = std::getenv("PLAIT_ISA");
+  if (wanted == nullptr || *wanted == '\0') return *paths.back();
+  std::vector<std::string_view> names;
+  for (const Backend* path : paths) {
+    if (path->name == wanted) return *path;
+    names.push_back(path->name);
+  }
+  fail("PLAIT_ISA must be a path that this CPU can run (", join(names), "), got \"", wanted, '"');
+}
+
+}  // namespace plait::cpu

@@ -1,0 +1,44 @@
+#pragma once
+
+// A matrix is cut into panels of `kPanel` outputs, and each panel into blocks of `kBlock` inputs. Outputs lie across
+// vector lanes, so each one is summed over its inputs in plain order, however rows and panels are tiled or threaded.
+//
+// A format says how one storage type takes part:
+//
+//   Block, encode, weight       a block of weights: its layout, writing it, and reading one weight back
+//   Input, prepare              one row's activations for a block, as the dot instruction wants them
+//   kSteps, weights, input, dot the operands and the instruction for each step through a block
+//   kMaxRows                    how many rows of sums fit in registers
+
+#include <array>
+
+#include "plait/backend/cpu/simd/vector.h"
+#include "plait/core/integers.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+constexpr int kBlock = 32;
+constexpr int kPanel = 2 * kLanes;
+
+/// Something for each output of a panel.
+template <class Vector>
+using Pair = std::array<Vector, 2>;
+
+/// A block before encoding: [input][output].
+using DenseBlock = std::array<Pair<Floats>, kBlock>;
+
+/// A block's worth of one row of activations.
+using DenseInput = std::array<Floats, kBlock / kLanes>;
+
+/// Prepares a row of `width` activations, padded with zeros, as every `stride`th element of `inputs`.
+template <class Format>
+void prepare_row(typename Format::Input* inputs, int64_t stride, const float* x, int64_t width) {
+  for (int64_t k = 0; k < width; k += kBlock) {
+    DenseInput dense;
+#pragma GCC unroll 8
+    for (int i = 0; i < kBlock / kLanes; ++i) dense[i] = load_some(x + k + i * kLanes, width - k - i * kLanes);
+    Format::prepare(inputs[k / kBlock * stride], dense);
+  }
+}
+
+}  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,96 @@
+// Kernels that treat each row on its own.
+
+#include <cmath>
+
+#include "plait/backend/cpu/kernels/for_rows.h"
+#include "plait/backend/cpu/kernels/kernels.h"
+#include "plait/backend/cpu/simd/vector.h"
+
+namespace plait::cpu::PLAIT_ISA {
+namespace {
+
+float mean_of(const float* x, int64_t width) {
+  Floats sum{};
+  for (int64_t i = 0; i < width; i += kLanes) sum += load_some(x + i, width - i);
+  return sum_lanes(sum) / static_cast<float>(width);
+}
+
+float variance_of(const float* x, int64_t width, float mean) {
+  Floats sum{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats deviation = load_some(x + i, width - i, splat(mean)) - mean;
+    sum = fma(deviation, deviation, sum);
+  }
+  return sum_lanes(sum) / static_cast<float>(width);
+}
+
+void norm_row(const NormArgs& args, const float* x, int64_t width, float* out) {
+  const float mean = args.centred ? mean_of(x, width) : 0;
+  const float scale = 1 / std::sqrt(variance_of(x, width, mean) + args.epsilon);
+  const float* gain = args.gain.floats();
+  const float* bias = args.bias ? args.bias.floats() : nullptr;
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Floats y = (load_some(x + i, width - i) - mean) * scale * load_some(gain + i, width - i);
+    if (bias != nullptr) y += load_some(bias + i, width - i);
+    store_some(out + i, width - i, y);
+  }
+}
+
+}  // namespace
+
+void widen(const TensorView& source, const TensorView& out) {
+  const int64_t width = source.shape[1];
+  for_rows(source.shape[0], width, [&](int64_t row) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      store_some(out.floats(row, i), width - i, load_as_floats(source.address(row, i), source.dtype, width - i));
+    }
+  });
+}
+
+void gather(const GatherArgs& args) {
+  const int64_t width = args.x.shape[1];
+  for_rows(std::ssize(args.rows), width,
+           [&](int64_t row) { std::copy_n(args.x.floats(args.rows[row]), width, args.out.floats(row)); });
+}
+
+void norm(const NormArgs& args) {
+  const int64_t heads = args.x.rank == 3 ? args.x.shape[1] : 1;
+  const int64_t width = args.x.shape[args.x.rank - 1];
+  for_rows(args.x.shape[0], heads * width, [&](int64_t row) {
+    for (int64_t head = 0; head < heads; ++head) {
+      norm_row(args, args.x.floats(row, head), width, args.out.floats(row, head));
+    }
+  });
+}
+
+void rope_table(const RopeTableArgs& args) {
+  const int64_t pairs = args.frequencies.shape[1];
+  for_rows(std::ssize(args.positions), 2 * pairs, [&](int64_t token) {
+    for (int64_t i = 0; i < pairs; ++i) {
+      // Models were trained on this product as rounded to f32.
+      const float angle = static_cast<float>(args.positions[token]) * *args.frequencies.floats(0, i);
+      *args.out.floats(token, i) = args.magnitude * std::cos(angle);
+      *args.out.floats(token, pairs + i) = args.magnitude * std::sin(angle);
+    }
+  });
+}
+
+void rope(const RopeArgs& args) {
+  const int64_t heads = args.x.shape[1];
+  const int64_t pairs = args.x.shape[2] / 2;
+  for_rows(args.x.shape[0], heads * 2 * pairs, [&](int64_t token) {
+    for (int64_t i = 0; i < pairs; i += kLanes) {
+      const Floats cos = load_some(args.table.floats(token, i), pairs - i);
+      const Floats sin = load_some(args.table.floats(token, pairs + i), pairs - i);
+      for (int64_t head = 0; head < heads; ++head) {
+        float* x = args.x.floats(token, head) + i;
+        const Floats a = load_some(x, pairs - i);
+        const Floats b = load_some(x + pairs, pairs - i);
+        store_some(x, pairs - i, a * cos - b * sin);
+        store_some(x + pairs, pairs - i, b * cos + a * sin);
+      }
+    }
+  });
+}
+
+}  // namespace plait::cpu::PLAIT_ISA

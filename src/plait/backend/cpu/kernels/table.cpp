@@ -1,0 +1,37 @@
+#include <cstring>
+
+#include "plait/backend/backend.h"
+#include "plait/backend/cpu/kernels/kernels.h"
+#include "plait/backend/cpu/kernels/kv_pages.h"
+#include "plait/core/system.h"
+#include "plait/core/threads.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+// constinit: nothing compiled for this instruction set may run before the CPU has been checked.
+extern constinit const Backend kBackend{
+    .name = PLAIT_ISA_NAME,
+    .device = Device::cpu,
+    .allocate = allocate_host,
+    .available_memory = [] { return Machine().available_memory(); },
+    .copy = [](void* destination, const void* source, int64_t bytes) { std::memcpy(destination, source, bytes); },
+    .run = [](const Stream& stream, FunctionRef<void()> body) { with_threads(stream.threads, body); },
+    .packed_bytes = packed_bytes,
+    .page_tokens = kPageTokens,
+    .page_bytes = page_bytes,
+    .pack = pack,
+    .widen = widen,
+    .matmul = matmul,
+    .embed = embed,
+    .gather = gather,
+    .norm = norm,
+    .rope_table = rope_table,
+    .rope = rope,
+    .store_kv = store_kv,
+    .attention = attention,
+    .select = select,
+    .measure_read_bandwidth = measure_read_bandwidth,
+    .measure_peak_rate = measure_peak_rate,
+};
+
+}  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,24 @@
+#pragma once
+
+// The primitives for AVX2 with FMA and F16C. vector.h says what each one does.
+
+#include <immintrin.h>
+
+#include "plait/backend/cpu/simd/types.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline bool any(Ints mask) { return _mm256_movemask_ps(as<__m256>(mask)) != 0; }
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats from_f16(Halves halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }
+inline Halves to_f16(Floats x) { return as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
+  return as<Shorts>(_mm256_maddubs_epi16(as<__m256i>(unsigned_bytes), as<__m256i>(signed_bytes)));
+}
+
+inline Ints add_short_pairs(Shorts x) { return as<Ints>(_mm256_madd_epi16(as<__m256i>(x), _mm256_set1_epi16(1))); }
+
+}  // namespace plait::cpu::PLAIT_ISA

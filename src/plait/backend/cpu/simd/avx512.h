@@ -1,0 +1,39 @@
+#pragma once
+
+// The primitives for AVX-512, with and without its bf16 and VNNI extensions. vector.h says what each one does.
+
+#include <immintrin.h>
+
+#include "plait/backend/cpu/simd/types.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+// The unmasked intrinsics make GCC 12 warn of uninitialised values. A full mask gives the same instructions.
+constexpr __mmask16 kAllLanes = 0xFFFF;
+
+inline Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
+inline Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAllLanes, a, b); }
+inline bool any(Ints mask) { return _mm512_movepi32_mask(as<__m512i>(mask)) != 0; }
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats from_f16(Halves halves) { return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves)); }
+inline Halves to_f16(Floats x) { return as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
+  return as<Shorts>(_mm512_maddubs_epi16(as<__m512i>(unsigned_bytes), as<__m512i>(signed_bytes)));
+}
+
+inline Ints add_short_pairs(Shorts x) { return as<Ints>(_mm512_madd_epi16(as<__m512i>(x), _mm512_set1_epi16(1))); }
+
+#ifdef __AVX512BF16__
+#define PLAIT_DOT_INSTRUCTIONS
+
+/// sum + the two products of each lane's bf16 pairs.
+inline Floats dot_bf16(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b)); }
+
+/// sum + the four products of each lane's bytes.
+inline Ints dot_bytes(Ints sum, Words unsigned_bytes, Words signed_bytes) {
+  return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(unsigned_bytes), as<__m512i>(signed_bytes)));
+}
+#endif
+
+}  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,66 @@
+#pragma once
+
+// The primitives in portable vector code, which compiles to SSE2 or NEON. vector.h says what each one does.
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+#include <array>
+
+#include "plait/backend/cpu/simd/types.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+inline bool any(Ints mask) {
+  const auto halves = as<std::array<uint64_t, 2>>(mask);
+  return (halves[0] | halves[1]) != 0;
+}
+
+#ifdef __aarch64__
+
+inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+inline Floats from_f16(Halves halves) { return vcvt_f32_f16(as<float16x4_t>(halves)); }
+inline Halves to_f16(Floats x) { return as<Halves>(vcvt_f16_f32(x)); }
+
+#else
+
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+inline Floats from_f16(Halves halves) {
+  const auto bits = convert<Words>(halves);
+  const Words magnitude = (bits & 0x7FFF) << 13;
+  const Words rebiased = magnitude + (112 << 23);
+  // A subnormal is read as 2^-14 * (1 + fraction), less 2^-14.
+  const auto subnormal = as<Words>(as<Floats>(rebiased + (1 << 23)) - 0x1p-14F);
+  const Words finite = as<Ints>(magnitude) < (1 << 23) ? subnormal : rebiased;
+  return as<Floats>((as<Ints>(magnitude) >= (31 << 23) ? magnitude | 0x7F800000 : finite) | (bits & 0x8000) << 16);
+}
+
+inline Halves to_f16(Floats x) {
+  const Words magnitude = as<Words>(x) & 0x7FFFFFFF;
+  const auto size = as<Floats>(magnitude);
+  // Floats next to 0.5 are spaced as f16's subnormals are, so adding it does the rounding.
+  const Words subnormal = as<Words>(size + 0.5F) - as<uint32_t>(0.5F);
+  const Words normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+  const Words beyond = as<Ints>(magnitude) > 0x7F800000 ? splat(0x7E00U) : splat(0x7C00U);
+  const Words half = size < 0x1p-14F ? subnormal : size < 0x1p16F ? normal : beyond;
+  return convert<Halves>(half | ((as<Words>(x) >> 16) & 0x8000));
+}
+
+#endif
+
+using SignedShorts [[gnu::vector_size(4 * kLanes)]] = int16_t;
+
+inline Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
+  const auto u = as<Shorts>(unsigned_bytes);
+  const auto s = as<Shorts>(signed_bytes);
+  return (u & 0xFF) * as<Shorts>(as<SignedShorts>(s << 8) >> 8) + (u >> 8) * as<Shorts>(as<SignedShorts>(s) >> 8);
+}
+
+inline Ints add_short_pairs(Shorts x) { return (as<Ints>(as<Words>(x) << 16) >> 16) + (as<Ints>(x) >> 16); }
+
+}  // namespace plait::cpu::PLAIT_ISA

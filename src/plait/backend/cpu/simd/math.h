@@ -1,0 +1,57 @@
+#pragma once
+
+#include <numbers>
+
+#include "plait/backend/cpu/simd/vector.h"
+#include "plait/backend/operands.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+/// c₀ + c₁x + c₂x² + ...
+template <class... Rest>
+[[gnu::always_inline]] inline Floats polynomial(Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return fma(polynomial(x, rest...), x, splat(first));
+  }
+}
+
+/// eˣ for x <= 0, within 3 units in the last place; exactly 1 at 0. Gives 0 rather than a slow subnormal.
+[[gnu::always_inline]] inline Floats exp_nonpositive(Floats x) {
+  // eˣ = 2ⁿ·eʳ with |r| <= ln(2) / 2. ln 2 comes in two parts, so that n times the first is exact.
+  const Floats shifted = fma(x, splat(std::numbers::log2e_v<float>), splat(kRounder));
+  const Floats n = shifted - kRounder;
+  const Floats r = fma(n, splat(2.12194440e-4F), fma(n, splat(-0.693359375F), x));
+  const Floats e_to_r = polynomial(r, 1.0F, 1.0F, 0.49999231F, 0.16667114F, 0.041890116F, 0.0083125249F);
+  const auto two_to_n = as<Floats>((as<Words>(shifted) + 127) << 23);
+  return x < -86.0F ? Floats{} : e_to_r * two_to_n;
+}
+
+[[gnu::always_inline]] inline Floats sigmoid(Floats x) {
+  const Floats decay = exp_nonpositive(-abs(x));
+  return (x < 0.0F ? decay : splat(1.0F)) / (1.0F + decay);
+}
+
+/// The standard normal distribution function, within 3e-7 (Abramowitz and Stegun, 7.1.26).
+[[gnu::always_inline]] inline Floats normal_cdf(Floats x) {
+  const Floats z = abs(x) * (std::numbers::sqrt2_v<float> / 2);
+  const Floats t = 1.0F / fma(z, splat(0.3275911F), splat(1.0F));
+  const Floats series = polynomial(t, 0.254829592F, -0.284496736F, 1.421413741F, -1.453152027F, 1.061405429F);
+  const Floats tail = 0.5F * t * series * exp_nonpositive(-z * z);
+  return x < 0.0F ? tail : 1.0F - tail;
+}
+
+[[gnu::always_inline]] inline Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::relu: return x < 0.0F ? Floats{} : x;
+    case Activation::silu: return x * sigmoid(x);
+    case Activation::gelu: return x * normal_cdf(x);
+    // (1 + tanh u) / 2 is sigmoid(2u), and 2·√(2/π) is 1.5957691.
+    case Activation::gelu_tanh: return x * sigmoid(1.5957691F * fma(0.044715F * x, x * x, x));
+    case Activation::fast_gelu: return x * sigmoid(1.702F * x);
+    default: return x;
+  }
+}
+
+}  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,48 @@
+#pragma once
+
+// Everything under simd/ and kernels/ is compiled once per instruction set, into the namespace that PLAIT_ISA names,
+// so the linker can never hand one path's inline function to another.
+
+#include <cstdint>
+
+namespace plait::cpu::PLAIT_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
+#else
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
+#endif
+
+using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
+using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
+/// One 16-bit value for each lane: half a register.
+using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;
+/// Two 16-bit values in each lane. Unsigned, so that sums may wrap around.
+using Shorts [[gnu::vector_size(4 * kLanes)]] = uint16_t;
+
+/// The same bits as another type.
+template <class To, class From>
+[[gnu::always_inline]] inline To as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+/// Each lane's value as another type.
+template <class To, class From>
+[[gnu::always_inline]] inline To convert(From value) {
+  return __builtin_convertvector(value, To);
+}
+
+// Unlike adding zero, subtracting it changes no float, so it compiles to nothing.
+[[gnu::always_inline]] inline Floats splat(float value) { return value - Floats{}; }
+[[gnu::always_inline]] inline Words splat(uint32_t value) { return value - Words{}; }
+
+}  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,145 @@
+#pragma once
+
+// The vector layer that kernels are written in. Each instruction set supplies these primitives:
+//
+//   max(a, b), min(a, b)        on x86, b where either is NaN
+//   any(mask)                   whether a comparison holds in any lane
+//   fma(a, b, c)                a * b + c, fused where the CPU can
+//   from_f16, to_f16            IEEE half precision, rounding to nearest even
+//   multiply_byte_pairs(u, s)   u₀s₀ + u₁s₁ for each two bytes; may saturate beyond 16 bits
+//   add_short_pairs(x)          each lane's two signed 16-bit halves, added
+
+#include <array>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#if defined(__AVX512F__)
+#include "plait/backend/cpu/simd/avx512.h"
+#elif defined(__AVX2__)
+#include "plait/backend/cpu/simd/avx2.h"
+#else
+#include "plait/backend/cpu/simd/generic.h"
+#endif
+#include "plait/core/dtype.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class Vector = Floats>
+[[gnu::always_inline]] inline Vector load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+[[gnu::always_inline]] inline void store(void* destination, Vector vector) {
+  std::memcpy(destination, &vector, sizeof vector);
+}
+
+/// Loads `count` lanes, or all if there are more, and takes the rest from `fill`. So tails use the vector formula.
+template <class Vector = Floats>
+[[gnu::always_inline]] inline Vector load_some(const void* source, int64_t count, Vector fill = Vector{}) {
+  if (count >= kLanes) [[likely]] {
+    return load<Vector>(source);
+  }
+  Vector vector = fill;
+  if (count > 0) std::memcpy(&vector, source, count * (sizeof vector / kLanes));
+  return vector;
+}
+
+[[gnu::always_inline]] inline void store_some(float* destination, int64_t count, Floats vector) {
+  if (count >= kLanes) [[likely]] {
+    store(destination, vector);
+  } else if (count > 0) {
+    const Floats copy = vector;
+    std::memcpy(destination, &copy, count * sizeof(float));
+  }
+}
+
+inline Floats abs(Floats x) { return as<Floats>(as<Words>(x) & 0x7FFFFFFF); }
+
+/// Adding this to a float below 2^22 rounds it to the nearest integer, which is left in the low bits.
+constexpr float kRounder = 0x1.8p23F;
+
+inline Floats round(Floats x) { return (x + kRounder) - kRounder; }
+
+/// The nearest bf16, in the upper half of each word.
+inline Words round_to_bf16(Floats x) {
+  const auto bits = as<Words>(x);
+  const Words rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+  return (abs(x) <= kInfinity ? rounded : bits | 0x400000) & 0xFFFF0000;  // Rounding could turn a NaN into 0.
+}
+
+inline Halves to_bf16(Floats x) { return convert<Halves>(round_to_bf16(x) >> 16); }
+inline Floats from_bf16(Halves halves) { return as<Floats>(convert<Words>(halves) << 16); }
+
+/// Two vectors as bf16 in one register, from which each comes back in one instruction.
+inline Words join_bf16(Floats low, Floats high) { return round_to_bf16(low) >> 16 | round_to_bf16(high); }
+inline Floats low_bf16(Words pair) { return as<Floats>(pair << 16); }
+inline Floats high_bf16(Words pair) { return as<Floats>(pair & 0xFFFF0000); }
+
+/// `load_some` from any float type.
+inline Floats load_as_floats(const void* source, DType dtype, int64_t count) {
+  if (dtype == DType::f32) return load_some(source, count);
+  const auto halves = load_some<Halves>(source, count);
+  return dtype == DType::bf16 ? from_bf16(halves) : from_f16(halves);
+}
+
+template <auto source_lane, class Vector>
+[[gnu::always_inline]] inline Vector shuffle(Vector a, Vector b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(a, b, source_lane(kLane)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+inline Ints lane_indices() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Ints{kLane...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+/// Combines lanes in a fixed order, until each holds the result for all those that equal it modulo `kPeriod`.
+template <int kPeriod = 1, int kDistance = kLanes / 2, class Combine>
+[[gnu::always_inline]] inline Floats reduce(Floats x, Combine combine) {
+  if constexpr (kDistance < kPeriod) {
+    return x;
+  } else {
+    const Floats partner = shuffle<[](int lane) { return lane ^ kDistance; }>(x, x);
+    return reduce<kPeriod, kDistance / 2>(combine(x, partner), combine);
+  }
+}
+
+template <int kPeriod>
+[[gnu::always_inline]] inline Floats interleaved_sums(Floats x) {
+  return reduce<kPeriod>(x, [](Floats a, Floats b) { return a + b; });
+}
+
+inline float sum_lanes(Floats x) { return interleaved_sums<1>(x)[0]; }
+
+inline float max_lane(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); })[0];
+}
+
+using Square = std::array<Floats, kLanes>;
+
+/// Interleaving the two halves of the rows log₂(lanes) times is a transpose.
+[[gnu::always_inline]] inline Square transpose(Square rows) {
+#pragma GCC unroll 4
+  for (int width = 1; width < kLanes; width *= 2) {
+    Square next;
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const Floats a = rows[i];
+      const Floats b = rows[i + kLanes / 2];
+      next[2 * i] = shuffle<[](int lane) { return lane / 2 + lane % 2 * kLanes; }>(a, b);
+      next[2 * i + 1] = shuffle<[](int lane) { return kLanes / 2 + lane / 2 + lane % 2 * kLanes; }>(a, b);
+    }
+    rows = next;
+  }
+  return rows;
+}
+
+}  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,173 @@
+#pragma once
+
+// What kernels take. Views and spans point into the back end's memory unless they say otherwise. Activations are f32,
+// and their last axis is contiguous.
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "plait/core/tensor.h"
+
+namespace plait {
+
+enum class Activation : uint8_t { none, relu, silu, gelu, gelu_tanh, fast_gelu };
+
+/// The weights of a linear layer, in a layout that only the back end knows.
+struct PackedMatrix {
+  /// Packing may start at any multiple of this many outputs.
+  static constexpr int64_t kPackAlignment = 32;
+
+  std::byte* data = nullptr;
+  DType dtype = DType::f32;
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+  bool gated = false;  // Holds two matrices of this shape: gate and up.
+};
+
+/// Fills outputs [first_output, first_output + n) of `matrix` from host memory, converting or quantising.
+struct PackArgs {
+  PackedMatrix matrix;
+  int64_t first_output = 0;
+  TensorView weights;  // [n, inputs], any float type, with either axis contiguous.
+  TensorView up;       // The same again for a gated matrix, whose `weights` are the gate.
+};
+
+/// out = activation(x·Wᵀ + bias) + residual, or when gated, activation(x·Gᵀ + bias₀) * (x·Uᵀ + bias₁) + residual.
+struct MatmulArgs {
+  TensorView x;  // [rows, inputs]
+  PackedMatrix weights;
+  TensorView bias;  // Optional: [1, outputs], or [2, outputs] when gated.
+  Activation activation = Activation::none;
+  TensorView residual;  // Optional: [rows, outputs]. May be `out`.
+  TensorView out;       // [rows, outputs]
+};
+
+/// out[i] = table[ids[i]], or += when accumulating. Reading a packed matrix lets a tied head be stored once.
+struct EmbedArgs {
+  PackedMatrix table;
+  std::span<const int32_t> ids;
+  bool accumulate = false;
+  TensorView out;  // [ids, table.inputs]
+};
+
+/// out[i] = x[rows[i]]
+struct GatherArgs {
+  TensorView x;
+  std::span<const int32_t> rows;
+  TensorView out;
+};
+
+/// out = (x - mean) / sqrt(variance + epsilon) * gain + bias over the last axis. RMS norm takes the mean as 0.
+struct NormArgs {
+  TensorView x;     // [rows, width] or [rows, heads, width]
+  TensorView gain;  // [1, width]
+  TensorView bias;  // Optional: [1, width]
+  bool centred = false;
+  float epsilon = 0;
+  TensorView out;  // May be `x`.
+};
+
+/// out[t] = magnitude * (cos(positions[t] * frequencies), sin(positions[t] * frequencies))
+struct RopeTableArgs {
+  std::span<const int32_t> positions;
+  TensorView frequencies;  // [1, head_dim / 2]
+  float magnitude = 1;
+  TensorView out;  // [tokens, head_dim]
+};
+
+/// Rotates each pair of channels (i, i + head_dim / 2) in place.
+struct RopeArgs {
+  TensorView x;      // [tokens, heads, head_dim]
+  TensorView table;  // [tokens, head_dim]: cosines, then sines.
+};
+
+/// Pages of keys and values. A page holds `Backend::page_tokens` positions of every layer, in a layout that only the
+/// back end knows, and can be copied as `Backend::page_bytes` plain bytes.
+struct KvPages {
+  static constexpr int64_t kMaxHeadDim = 512;
+
+  std::byte* data = nullptr;
+  DType dtype = DType::f32;
+  int64_t layers = 0;
+  int64_t heads = 0;
+  int64_t head_dim = 0;
+};
+
+/// Writes token t to slot `slots[t] % page_tokens` of page `slots[t] / page_tokens`. A page fills from its first slot.
+struct StoreKvArgs {
+  TensorView keys;    // [tokens, heads, head_dim]
+  TensorView values;  // [tokens, heads, head_dim]
+  std::span<const int32_t> slots;
+  KvPages pages;
+  int64_t layer = 0;
+};
+
+/// One sequence of a ragged batch. Its queries are its last `queries` positions.
+struct BatchedSequence {
+  int32_t first_query;  // Its first row in the batch.
+  int32_t queries;
+  int32_t length;      // Cached positions, the queries' own included.
+  int32_t first_page;  // Where its pages start in the block table.
+};
+
+/// Causal softmax attention over cached keys and values. Query head h reads KV head h / (query heads / KV heads).
+struct AttentionArgs {
+  TensorView queries;  // [tokens, query heads, head_dim]
+  KvPages pages;
+  int64_t layer = 0;
+  std::span<const BatchedSequence> sequences;
+  std::span<const int32_t> block_table;
+  float scale = 1;
+  int64_t window = 0;  // Position q sees keys q - window < k <= q. 0 means all up to q.
+  TensorView out;      // As `queries`.
+};
+
+/// A change to one token's score. Every score processor comes down to a few of these.
+struct ScoreEdit {
+  enum class Kind : uint8_t {
+    add,       // score += amount
+    penalise,  // A negative score is multiplied by amount, any other divided by it.
+    set,       // score = amount
+    ban_all,   // Every token scores -inf.
+  };
+
+  int32_t token;
+  Kind kind;
+  float amount;
+};
+
+/// How to choose a token from one row of logits.
+struct Selection {
+  enum class Rule : uint8_t { best, sample, given };
+
+  Rule rule = Rule::best;
+  int32_t given_token = 0;
+  int32_t first_edit = 0;  // Its edits, applied in order.
+  int32_t edits = 0;
+  bool renormalise = false;  // Report the probability after processing, not the model's own.
+  float temperature = 1;
+  int32_t top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  double draw = 0;  // Uniform in [0, 1).
+};
+
+struct Choice {
+  /// The logits hold NaN or infinity.
+  static constexpr int32_t kNotFinite = -1;
+  /// The edits left no token with a finite score.
+  static constexpr int32_t kAllBanned = -2;
+
+  int32_t token;
+  float log_prob;
+};
+
+struct SelectArgs {
+  TensorView logits;  // [rows, vocabulary]
+  std::span<const Selection> selections;
+  std::span<const ScoreEdit> edits;
+  std::span<Choice> choices;
+};
+
+}  // namespace plait

@@ -1,0 +1,15 @@
+#include "plait/core/dtype.h"
+
+#include <array>
+#include <ostream>
+
+namespace plait {
+
+std::string_view to_string(DType dtype) {
+  constexpr std::array kNames{"f32", "bf16", "f16", "int8", "int4", "int32"};
+  return kNames.at(static_cast<size_t>(dtype));
+}
+
+std::ostream& operator<<(std::ostream& out, DType dtype) { return out << to_string(dtype); }
+
+}  // namespace plait

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <unistd.h>
+
+#include "plait/core/check.h"
+
+namespace plait {
+
+/// The process that made an object. A copy inherited through fork has lost its threads and may hold their locks, so it
+/// refuses to work and cleans up nothing.
+class Process {
+ public:
+  bool is_this_one() const { return id_ == getpid(); }
+
+  void require_this_one(const char* object) const {
+    require<Error>(is_this_one(), "this ", object, " was inherited through fork; make a new one in this process");
+  }
+
+ private:
+  pid_t id_ = getpid();
+};
+
+}  // namespace plait

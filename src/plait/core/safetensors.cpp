@@ -1,0 +1,106 @@
+#include "plait/core/safetensors.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "plait/core/check.h"
+#include "plait/core/json.h"
+
+namespace plait {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<DType> float_type(const std::string& name) {
+  if (name == "F32") return DType::f32;
+  if (name == "BF16") return DType::bf16;
+  if (name == "F16") return DType::f16;
+  return std::nullopt;
+}
+
+StoredTensor parse_entry(const Json& entry, const std::shared_ptr<const File>& file, int64_t data_start) {
+  const std::vector<Json> offsets = entry["data_offsets"].items();
+  entry["data_offsets"].expect(offsets.size() == 2, "a start and an end");
+  const auto begin = offsets[0].as<int64_t>();
+  const auto end = offsets[1].as<int64_t>();
+  entry["data_offsets"].expect(0 <= begin && begin <= end, "a start and an end");
+  require<CheckpointError>(end <= file->size() - data_start, file->path().native(), " is truncated: it holds ",
+                           file->size() - data_start, " bytes of data, but its header describes at least ", end);
+
+  StoredTensor tensor{.file = file, .offset = data_start + begin, .bytes = end - begin};
+  tensor.type_name = entry["dtype"].as<std::string>();
+  tensor.dtype = float_type(tensor.type_name);
+  double elements = 1;  // A double cannot wrap around, and is exact for any size that a file can have.
+  for (const Json& extent : entry["shape"].items()) {
+    tensor.shape.push_back(extent.as<int64_t>());
+    extent.expect(tensor.shape.back() >= 0, "at least 0");
+    elements *= static_cast<double>(tensor.shape.back());
+  }
+  if (tensor.dtype) {
+    const int64_t element_bytes = bit_width(*tensor.dtype) / 8;
+    entry["shape"].expect(elements * static_cast<double>(element_bytes) == static_cast<double>(tensor.bytes),
+                          "a shape that fills its ", tensor.bytes, " bytes of ", tensor.type_name);
+  }
+  return tensor;
+}
+
+/// The format has tensors back to back up to the end of the file. Anything else is a sign of damage.
+void check_coverage(const StoredTensors& tensors, const File& file, int64_t data_start) {
+  std::vector<std::tuple<int64_t, int64_t, std::string>> extents;
+  for (const auto& [name, tensor] : tensors) extents.emplace_back(tensor.offset, tensor.bytes, name);
+  std::ranges::sort(extents);
+  int64_t end = data_start;
+  for (const auto& [offset, bytes, name] : extents) {
+    require<CheckpointError>(offset == end, file.path().native(), " is inconsistent: tensor ", name,
+                             offset < end ? " overlaps the one before it" : " follows a gap");
+    end += bytes;
+  }
+  require<CheckpointError>(end == file.size(), file.path().native(), " is inconsistent: ", file.size() - end,
+                           " bytes follow its last tensor");
+}
+
+StoredTensors open_shards(const fs::path& index_file) {
+  std::map<std::string, StoredTensors> shards;
+  StoredTensors tensors;
+  for (const auto& [name, entry] : Json::read(index_file)["weight_map"].members()) {
+    const auto shard_name = entry.as<std::string>();
+    entry.expect(fs::path(shard_name).filename() == shard_name, "the name of a file in the same folder");
+    if (!shards.contains(shard_name)) shards[shard_name] = open_safetensors(index_file.parent_path() / shard_name);
+    const StoredTensors& shard = shards[shard_name];
+    entry.expect(shard.contains(name), "a shard that holds this tensor");
+    tensors[name] = shard.at(name);
+  }
+  return tensors;
+}
+
+}  // namespace
+
+StoredTensors open_safetensors(const fs::path& file) {
+  const auto opened = std::make_shared<const File>(file);
+  opened->reject_lfs_pointer();
+  uint64_t header_bytes = 0;
+  opened->read(0, sizeof header_bytes, &header_bytes);
+  require<CheckpointError>(header_bytes <= Json::kMaxBytes, file.native(),
+                           " is not a safetensors file: it claims a header of ", header_bytes, " bytes");
+  const auto data_start = static_cast<int64_t>(sizeof header_bytes + header_bytes);
+  require<CheckpointError>(data_start <= opened->size(), file.native(), " is truncated inside its header");
+
+  StoredTensors tensors;
+  const Json header = Json::parse(opened->read(sizeof header_bytes, static_cast<int64_t>(header_bytes)), file);
+  for (const auto& [name, entry] : header.members()) {
+    if (name != "__metadata__") tensors[name] = parse_entry(entry, opened, data_start);
+  }
+  check_coverage(tensors, *opened, data_start);
+  return tensors;
+}
+
+StoredTensors open_checkpoint(const fs::path& folder) {
+  const fs::path single = folder / "model.safetensors";
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (fs::exists(single)) return open_safetensors(single);
+  require<CheckpointError>(fs::exists(index), folder.native(),
+                           " has neither model.safetensors nor model.safetensors.index.json");
+  return open_shards(index);
+}
+
+}  // namespace plait

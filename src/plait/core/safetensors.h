@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plait/core/dtype.h"
+#include "plait/core/file.h"
+
+namespace plait {
+
+/// Where a row-major tensor lies in a file.
+struct StoredTensor {
+  std::shared_ptr<const File> file;
+  int64_t offset = 0;
+  int64_t bytes = 0;
+  std::vector<int64_t> shape;
+  std::string type_name;       // As the file spells it.
+  std::optional<DType> dtype;  // Only for f32, bf16 and f16.
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+/// Reads a safetensors header, and checks it against itself and the file's size.
+StoredTensors open_safetensors(const std::filesystem::path& file);
+
+/// The tensors of a folder's model.safetensors, or of the shards that its index names.
+StoredTensors open_checkpoint(const std::filesystem::path& folder);
+
+}  // namespace plait

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "plait/core/process.h"
+#include "plait/generate/model.h"
+#include "plait/generate/runner.h"
+#include "plait/generate/scheduler.h"
+
+namespace plait {
+
+/// Takes requests from any thread, and has one thread of its own schedule, run and update until they have ended.
+class Engine {
+ public:
+  Engine(const std::filesystem::path& folder, const GeneratorOptions& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  std::shared_ptr<Mailbox> generate(TokenIds prompt, const GenerateOptions& options);
+  std::shared_ptr<Mailbox> score(TokenIds tokens, int64_t first);
+
+  const Process& process() const { return process_; }
+  const Defaults& defaults() const { return model_.defaults; }
+  const ModelInfo& info() const { return model_.info; }
+  GeneratorStats stats();
+
+ private:
+  std::shared_ptr<Job> make_job(TokenIds tokens, int64_t prompt_length) const;
+  std::shared_ptr<Mailbox> enqueue(const std::shared_ptr<Job>& job);
+  void serve();
+  bool await_arrivals();
+  bool take_news();
+  void step();
+
+  Process process_;
+  Model model_;
+  Runner runner_;
+  Scheduler scheduler_;
+  std::shared_ptr<std::atomic<bool>> any_cancelled_ = std::make_shared<std::atomic<bool>>();
+
+  std::mutex mutex_;  // Guards the three below.
+  std::vector<std::shared_ptr<Job>> arrivals_;
+  GeneratorStats stats_;
+  bool closing_ = false;
+  std::condition_variable news_;
+
+  std::thread thread_;
+};
+
+}  // namespace plait

@@ -1,0 +1,93 @@
+#include "plait/generate/generator.h"
+
+#include "plait/core/check.h"
+#include "plait/generate/engine.h"
+#include "plait/generate/mailbox.h"
+
+namespace plait {
+
+Request& Request::operator=(Request&& other) noexcept {
+  Request replaced(std::move(other));
+  std::swap(mailbox_, replaced.mailbox_);
+  return *this;
+}
+
+Request::~Request() {
+  if (!mailbox_) return;
+  if (mailbox_->process().is_this_one()) {
+    mailbox_->cancel();
+  } else {
+    // Destroying a condition variable that a thread of the parent was waiting on would hang.
+    std::construct_at(&mailbox_);  // Forgets the pointer, releasing nothing.
+  }
+}
+
+Mailbox& Request::mailbox() const {
+  require<Error>(mailbox_ != nullptr, "this Request has been moved from");
+  mailbox_->process().require_this_one("Request");
+  return *mailbox_;
+}
+
+TokenIds Request::next() { return mailbox().take_tokens(); }
+Result Request::wait() const { return mailbox().result(); }
+void Request::cancel() { mailbox().cancel(); }
+bool Request::ready(std::chrono::milliseconds patience) const { return mailbox().await_tokens(patience); }
+bool Request::done(std::chrono::milliseconds patience) const { return mailbox().await_end(patience); }
+void Request::on_progress(std::function<void()> callback) { mailbox().on_progress(std::move(callback)); }
+
+Generator::Generator(const std::filesystem::path& folder, const GeneratorOptions& options)
+    : engine_(new Engine(folder, options)) {}
+Generator::Generator(Generator&& other) noexcept = default;
+Generator& Generator::operator=(Generator&& other) noexcept = default;
+Generator::~Generator() = default;
+
+void Generator::Shutdown::operator()(Engine* engine) const {
+  if (engine->process().is_this_one()) delete engine;
+}
+
+Engine& Generator::engine() const {
+  require<Error>(engine_ != nullptr, "this Generator has been moved from");
+  engine_->process().require_this_one("Generator");
+  return *engine_;
+}
+
+Request Generator::submit(TokenIds prompt, const GenerateOptions& options) {
+  return Request(engine().generate(std::move(prompt), options));
+}
+
+Request Generator::submit_scoring(TokenIds tokens, int64_t first) {
+  return Request(engine().score(std::move(tokens), first));
+}
+
+std::vector<Result> Generator::generate(const std::vector<TokenIds>& prompts, const GenerateOptions& options) {
+  std::vector<Request> requests;
+  requests.reserve(prompts.size());
+  for (const TokenIds& prompt : prompts) requests.push_back(submit(prompt, options));
+  std::vector<Result> results;
+  results.reserve(requests.size());
+  for (const Request& request : requests) results.push_back(request.wait());
+  return results;
+}
+
+std::vector<std::vector<float>> Generator::log_probs(const std::vector<TokenIds>& prompts,
+                                                     const std::vector<TokenIds>& targets) {
+  require(targets.empty() || targets.size() == prompts.size(), "log_probs: expected a target for each of the ",
+          prompts.size(), " prompts, got ", targets.size());
+  std::vector<Request> requests;
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    TokenIds tokens = prompts[i];
+    if (!targets.empty()) tokens.insert(tokens.end(), targets[i].begin(), targets[i].end());
+    requests.push_back(submit_scoring(std::move(tokens), targets.empty() ? 1 : std::ssize(prompts[i])));
+  }
+  std::vector<std::vector<float>> results;
+  results.reserve(requests.size());
+  for (const Request& request : requests) results.push_back(request.wait().log_probs);
+  return results;
+}
+
+void Generator::check(const GenerateOptions& options) const { engine().defaults().complete(options); }
+const GenerateOptions& Generator::defaults() const { return engine().defaults().options(); }
+const ModelInfo& Generator::info() const { return engine().info(); }
+GeneratorStats Generator::stats() const { return engine().stats(); }
+
+}  // namespace plait

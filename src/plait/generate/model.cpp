@@ -1,0 +1,114 @@
+#include "plait/generate/model.h"
+
+#include <algorithm>
+
+#include "plait/core/check.h"
+#include "plait/core/integers.h"
+#include "plait/core/system.h"
+#include "plait/core/threads.h"
+#include "plait/generate/models/families.h"
+
+namespace plait {
+namespace {
+
+constexpr int64_t kMaxStepSize = 65536;
+/// Slots are numbered in 32 bits, and each page has a little bookkeeping.
+constexpr int64_t kMaxPages = int64_t{1} << 20;
+/// For activations and staging.
+constexpr int64_t kWorkingMemory = 64 * kMiB;
+
+void check_options(const GeneratorOptions& options) {
+  const auto within = [](const char* name, int64_t value, int64_t most) {
+    require(1 <= value && value <= most, name, " must be from 1 to ", most, ", got ", value);
+  };
+  within("threads", options.threads.value_or(1), kMaxThreads);
+  within("max_batch_size", options.max_batch_size, kMaxStepSize);
+  within("prefill_chunk", options.prefill_chunk, kMaxStepSize);
+  require(options.weight_dtype != DType::int32, "weight_dtype must be f32, bf16, f16, int8 or int4, got int32");
+  const DType kv_dtype = options.kv_dtype.value_or(DType::f32);
+  require(is_float(kv_dtype), "kv_dtype must be f32, bf16 or f16, got ", kv_dtype);
+}
+
+DType default_kv_dtype(DType weights, DType stored) {
+  if (is_float(weights)) return weights;
+  return stored == DType::bf16 ? DType::bf16 : DType::f16;
+}
+
+int64_t count_kv_pages(const Model& model, const GeneratorOptions& options, int64_t spare_memory) {
+  const int64_t page_bytes = model.backend.page_bytes(model.kv);
+  if (const auto budget = options.kv_memory) {
+    require(*budget >= page_bytes, "kv_memory must hold at least one page of ", page_bytes, " bytes, got ", *budget);
+    require<OutOfMemoryError>(*budget <= spare_memory, "kv_memory of ", ByteCount{*budget}, " does not fit in the ",
+                              ByteCount{spare_memory}, " of memory that the weights leave");
+    return std::min(*budget / page_bytes, kMaxPages);
+  }
+  const int64_t full_batch =
+      options.max_batch_size * (ceil_div(model.decoder.max_positions, model.backend.page_tokens) + 1);
+  return std::clamp<int64_t>(spare_memory / 2 / page_bytes, 1, std::min(full_batch, kMaxPages));
+}
+
+ModelInfo summarise(const Model& model, const Family& family) {
+  const Backend& backend = model.backend;
+  ModelInfo info{.family = std::string(family.model_type),
+                 .vocab_size = model.decoder.vocabulary,
+                 .max_positions = model.decoder.max_positions,
+                 .weight_dtype = model.decoder.layers.front().attention.qkv.weights.dtype,
+                 .kv_dtype = model.kv.dtype,
+                 .threads = model.stream.threads,
+                 .weight_bytes = model.weight_memory.size(),
+                 .step_bytes = backend.packed_bytes(model.decoder.head),
+                 .kv_bytes_per_token = backend.page_bytes(model.kv) / backend.page_tokens,
+                 .kv_memory = model.kv_memory.size()};
+  for (const DecoderLayer& layer : model.decoder.layers) {
+    for (const Linear* linear :
+         {&layer.attention.qkv, &layer.attention.out, &layer.feed_forward.up, &layer.feed_forward.down}) {
+      const PackedMatrix& matrix = linear->weights;
+      info.step_bytes += backend.packed_bytes(matrix);
+      info.layer_weights += matrix.inputs * matrix.outputs * (matrix.gated ? 2 : 1);
+    }
+  }
+  return info;
+}
+
+}  // namespace
+
+Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options) {
+  check_options(options);
+  const Backend& backend = find_backend(options.device);
+  const Json config = Json::read(folder / "config.json");
+  const Family& family = find_family(config);
+  const StoredTensors stored = open_checkpoint(folder);
+
+  Weights survey(backend, stored, options.weight_dtype);
+  Decoder outline = family.describe(config, survey);
+  const DType weight_dtype = outline.layers.front().attention.qkv.weights.dtype;
+  const int64_t needed = survey.bytes() + kWorkingMemory;
+  const int64_t available = backend.available_memory();
+  require<OutOfMemoryError>(needed <= available, "the model needs ", ByteCount{needed}, " of memory as ", weight_dtype,
+                            ", but ", ByteCount{available}, " is available",
+                            weight_dtype == DType::int4 ? "" : "; a narrower weight type, such as int4, needs less");
+
+  Model model{.backend = backend,
+              .stream = {.threads = static_cast<int>(options.threads.value_or(default_threads()))},
+              .defaults = Defaults(folder, outline.vocabulary),
+              .decoder = std::move(outline)};
+  model.kv = {.dtype = options.kv_dtype.value_or(default_kv_dtype(weight_dtype, survey.stored_dtype())),
+              .layers = std::ssize(model.decoder.layers),
+              .heads = model.decoder.kv_heads,
+              .head_dim = model.decoder.head_dim};
+  model.kv_pages = count_kv_pages(model, options, available - needed);
+  model.kv_memory = backend.allocate(model.kv_pages * backend.page_bytes(model.kv));
+  model.kv.data = model.kv_memory.data();
+
+  const auto report = [&](int64_t done) {
+    if (options.on_progress) options.on_progress(done, survey.bytes());
+  };
+  model.weight_memory = backend.allocate(survey.bytes());
+  Weights weights(backend, stored, options.weight_dtype, model.weight_memory.data(), report);
+  backend.run(model.stream, [&] { model.decoder = family.describe(config, weights); });
+  report(survey.bytes());
+  model.info = summarise(model, family);
+  return model;
+}
+
+}  // namespace plait

@@ -1,0 +1,40 @@
+#include "plait/generate/models/families.h"
+
+#include <algorithm>
+#include <array>
+
+#include "plait/generate/models/config.h"
+
+namespace plait {
+namespace {
+
+constexpr std::array kFamilies{
+    Family{"gpt2", describe_gpt2},   Family{"llama", describe_llama}, Family{"mistral", describe_mistral},
+    Family{"qwen2", describe_qwen2}, Family{"qwen3", describe_qwen3},
+};
+
+}  // namespace
+
+std::vector<std::string_view> supported_model_types() {
+  std::vector<std::string_view> names(kFamilies.size());
+  std::ranges::transform(kFamilies, names.begin(), &Family::model_type);
+  return names;
+}
+
+const Family& find_family(const Json& config) {
+  const Json type = config["model_type"];
+  const auto* family = std::ranges::find(kFamilies, type.value_or<std::string>(""), &Family::model_type);
+  type.expect(family != kFamilies.end(), "one of the supported models (", join(supported_model_types()), ")");
+  refuse_if_set(config["quantization_config"]);
+  refuse_if_set(config["add_cross_attention"]);
+  config["is_causal"].expect(config["is_causal"].value_or(true), "true");
+  if (const Json architectures = config["architectures"]) {
+    for (const Json& item : architectures.items()) {
+      const auto name = item.as<std::string>();
+      item.expect(name.ends_with("ForCausalLM") || name.ends_with("Model"), "a model that generates text");
+    }
+  }
+  return *family;
+}
+
+}  // namespace plait

@@ -1,0 +1,76 @@
+#include "plait/generate/models/llama.h"
+
+#include <cmath>
+
+#include "plait/generate/models/families.h"
+#include "plait/generate/models/rope.h"
+
+namespace plait {
+
+Decoder describe_llama_variant(const Json& config, Weights& weights, const LlamaVariant& variant) {
+  const int64_t width = read_size(config["hidden_size"]);
+  const int64_t inner = read_size(config["intermediate_size"]);
+  const int64_t layers = read_size(config["num_hidden_layers"]);
+  const int64_t heads = read_size(config["num_attention_heads"]);
+  const int64_t kv_heads = config.has("num_key_value_heads") ? read_size(config["num_key_value_heads"], heads)
+                                                             : variant.default_kv_heads.value_or(heads);
+  const int64_t head_dim = read_size(config["head_dim"], variant.default_head_dim.value_or(width / heads));
+  const Activation activation = read_activation(config["hidden_act"], "silu");
+  const auto epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], 1e-6));
+
+  Decoder decoder{.vocabulary = read_size(config["vocab_size"]),
+                  .max_positions = read_size(config["max_position_embeddings"], variant.default_positions),
+                  .width = width,
+                  .heads = heads,
+                  .kv_heads = kv_heads,
+                  .head_dim = head_dim};
+  check_heads(decoder);
+  decoder.rope = load_rope(config, decoder, weights);
+
+  const auto norm = [&](const std::string& name, int64_t size) {
+    return Norm{.gain = weights.vector(name + ".weight", size), .epsilon = epsilon};
+  };
+  const auto head_norm = [&](const std::string& name) {
+    return variant.head_norms ? std::optional(norm(name, head_dim)) : std::nullopt;
+  };
+  const auto attention = [&](const std::string& name, int64_t window) {
+    return SelfAttention{
+        .qkv = weights.linear({{name + "q_proj", heads * head_dim},
+                               {name + "k_proj", kv_heads * head_dim},
+                               {name + "v_proj", kv_heads * head_dim}},
+                              width, Weights::Bias{variant.qkv_bias}),
+        .query_norm = head_norm(name + "q_norm"),
+        .key_norm = head_norm(name + "k_norm"),
+        .scale = 1 / std::sqrt(static_cast<float>(head_dim)),
+        .window = window,
+        .out = weights.linear({{name + "o_proj", width}}, heads * head_dim, Weights::Bias{variant.out_bias})};
+  };
+  const auto feed_forward = [&](const std::string& name) {
+    const Weights::Bias bias{variant.mlp_bias};
+    return FeedForward{.up = weights.gated_linear({name + "gate_proj", inner}, {name + "up_proj", inner}, width, bias),
+                       .activation = activation,
+                       .down = weights.linear({{name + "down_proj", width}}, inner, bias)};
+  };
+
+  weights.allow_prefix("model.");
+  for (int64_t index = 0; index < layers; ++index) {
+    const std::string layer = concat("layers.", index, '.');
+    decoder.layers.push_back({.attention_norm = norm(layer + "input_layernorm", width),
+                              .attention = attention(layer + "self_attn.", variant.windows[index]),
+                              .feed_forward_norm = norm(layer + "post_attention_layernorm", width),
+                              .feed_forward = feed_forward(layer + "mlp.")});
+  }
+  decoder.final_norm = norm("norm", width);
+  load_vocabulary(decoder, weights, "embed_tokens", config["tie_word_embeddings"].value_or(false));
+  return decoder;
+}
+
+Decoder describe_llama(const Json& config, Weights& weights) {
+  refuse_if_set(config["rope_interleaved"]);
+  const bool attention_bias = config["attention_bias"].value_or(false);
+  return describe_llama_variant(
+      config, weights,
+      {.qkv_bias = attention_bias, .out_bias = attention_bias, .mlp_bias = config["mlp_bias"].value_or(false)});
+}
+
+}  // namespace plait

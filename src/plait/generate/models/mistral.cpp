@@ -1,0 +1,13 @@
+#include "plait/generate/models/families.h"
+#include "plait/generate/models/llama.h"
+
+namespace plait {
+
+Decoder describe_mistral(const Json& config, Weights& weights) {
+  return describe_llama_variant(config, weights,
+                                {.default_positions = 131072,
+                                 .default_kv_heads = 8,
+                                 .windows = Windows(config, /*enabled=*/true, /*first_windowed=*/0)});
+}
+
+}  // namespace plait

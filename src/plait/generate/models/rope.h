@@ -1,0 +1,11 @@
+#pragma once
+
+#include "plait/core/json.h"
+#include "plait/generate/models/decoder.h"
+
+namespace plait {
+
+/// RoPE's frequencies as config.json sets them, plain or scaled for longer contexts.
+Rope load_rope(const Json& config, const Decoder& decoder, Weights& weights);
+
+}  // namespace plait

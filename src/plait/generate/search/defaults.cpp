@@ -1,0 +1,111 @@
+#include "plait/generate/search/defaults.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "plait/core/check.h"
+
+namespace plait {
+namespace {
+
+constexpr int64_t kMaxSequences = 1024;
+
+std::filesystem::path options_file(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / "generation_config.json";
+  return std::filesystem::exists(file) ? file : folder / "config.json";
+}
+
+void check_numbers(const GenerateOptions& options) {
+  const auto at_least = [](const char* name, std::optional<int64_t> value, int64_t least) {
+    if (value) require(*value >= least, name, " must be at least ", least, ", got ", *value);
+  };
+  const auto fraction = [](const char* name, std::optional<float> value) {
+    if (value) require(0 <= *value && *value <= 1, name, " must be from 0 to 1, got ", *value);
+  };
+  const auto positive = [](const char* name, std::optional<float> value) {
+    if (value) require(*value > 0 && std::isnormal(*value), name, " must be finite and above 0, got ", *value);
+  };
+  at_least("max_new_tokens", options.max_new_tokens, 1);
+  at_least("min_new_tokens", options.min_new_tokens, 0);
+  at_least("max_length", options.max_length, 1);
+  at_least("min_length", options.min_length, 0);
+  at_least("top_k", options.top_k, 0);
+  at_least("no_repeat_ngram_size", options.no_repeat_ngram_size, 0);
+  at_least("encoder_no_repeat_ngram_size", options.encoder_no_repeat_ngram_size, 0);
+  at_least("num_beams", options.num_beams, 1);
+  at_least("num_return_sequences", options.num_return_sequences, 1);
+  fraction("top_p", options.top_p);
+  fraction("min_p", options.min_p);
+  positive("repetition_penalty", options.repetition_penalty);
+  positive("encoder_repetition_penalty", options.encoder_repetition_penalty);
+  // Many callers spell greedy search as a temperature of 0.
+  if (options.do_sample == true || options.temperature != 0.0F) positive("temperature", options.temperature);
+  const float presence_penalty = options.presence_penalty.value_or(0);
+  require(std::isfinite(presence_penalty), "presence_penalty must be finite, got ", presence_penalty);
+
+  const int64_t beams = options.num_beams.value_or(1);
+  const int64_t sequences = options.num_return_sequences.value_or(1);
+  require(beams == 1, "beam search is not implemented: num_beams must be 1, got ", beams);
+  require(sequences <= kMaxSequences, "num_return_sequences must be at most ", kMaxSequences, ", got ", sequences);
+  require(sequences == 1 || options.do_sample == true, "num_return_sequences of ", sequences,
+          " needs do_sample: greedy search has only one result");
+}
+
+void check_lists(const GenerateOptions& options, int64_t vocabulary) {
+  for_each_option([&]<class T>(std::string_view name, std::optional<T> GenerateOptions::* field) {
+    if constexpr (std::is_same_v<T, TokenIds>) check_tokens(name, (options.*field).value_or(T()), vocabulary);
+  });
+  const auto check_entry = [&](std::string_view name, const TokenIds& tokens) {
+    require(!tokens.empty(), name, " has an entry with no tokens");
+    check_tokens(name, tokens, vocabulary);
+  };
+  if (options.forced_bos_token_id) check_entry("forced_bos_token_id", {*options.forced_bos_token_id});
+  if (options.bad_words_ids) {
+    for (const TokenIds& entry : *options.bad_words_ids) check_entry("bad_words_ids", entry);
+  }
+  if (options.sequence_bias) {
+    for (const auto& [entry, bias] : *options.sequence_bias) {
+      check_entry("sequence_bias", entry);
+      require(!std::isnan(bias), "sequence_bias has a bias that is NaN");
+    }
+  }
+  if (options.stop_strings) {
+    for (const std::string& text : *options.stop_strings) {
+      require(!text.empty(), "stop_strings has an empty string");
+      require(options.token_bytes != nullptr, "stop_strings needs a tokenizer, or in C++, token_bytes");
+    }
+  }
+}
+
+}  // namespace
+
+void check_tokens(std::string_view name, std::span<const int32_t> tokens, int64_t vocabulary) {
+  for (const int32_t token : tokens) {
+    require(0 <= token && token < vocabulary, name, " has token id ", token, ", outside the vocabulary of 0 to ",
+            vocabulary - 1);
+  }
+}
+
+Defaults::Defaults(const std::filesystem::path& folder, int64_t vocabulary)
+    : file_(options_file(folder)), parsed_(parse_options(Json::read(file_))), vocabulary_(vocabulary) {
+  // Small models often keep a larger one's EOS, which simply never comes.
+  if (auto& eos = parsed_.options.eos_token_id) {
+    std::erase_if(*eos, [&](int32_t token) { return token < 0 || token >= vocabulary; });
+  }
+}
+
+GenerateOptions Defaults::complete(GenerateOptions given) const {
+  for (const auto& [name, value, neutral] : parsed_.unimplemented) {
+    require(std::ranges::find(given.switched_off, name) != given.switched_off.end(), file_.filename().native(),
+            " sets ", name, " to ", value, ", which is not implemented; set it to ", neutral, " to run without it");
+  }
+  for_each_option([&](std::string_view, auto field) {
+    if (!(given.*field)) given.*field = parsed_.options.*field;
+  });
+  check_numbers(given);
+  check_lists(given, vocabulary_);
+  return given;
+}
+
+}  // namespace plait

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+
+#include "plait/generate/search/option_names.h"
+
+namespace plait {
+
+/// A checkpoint's generation options: generation_config.json, or config.json if that is absent.
+class Defaults {
+ public:
+  Defaults(const std::filesystem::path& folder, int64_t vocabulary);
+
+  const GenerateOptions& options() const { return parsed_.options; }
+
+  /// Fills what `given` leaves unset from the checkpoint's options, and checks the outcome.
+  GenerateOptions complete(GenerateOptions given) const;
+
+ private:
+  std::filesystem::path file_;
+  ParsedOptions parsed_;
+  int64_t vocabulary_;
+};
+
+/// Throws unless all `tokens` are in the vocabulary.
+void check_tokens(std::string_view name, std::span<const int32_t> tokens, int64_t vocabulary);
+
+}  // namespace plait

@@ -1,0 +1,96 @@
+#include "plait/generate/search/option_names.h"
+
+#include <algorithm>
+#include <array>
+
+#include "plait/core/check.h"
+
+namespace plait {
+namespace {
+
+constexpr std::string_view kNeutralValues = R"({
+  "typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": null, "guidance_scale": 1.0,
+  "exponential_decay_length_penalty": null, "remove_invalid_values": false, "token_healing": false,
+  "watermarking_config": null, "max_time": null, "penalty_alpha": 0.0, "dola_layers": null, "num_beam_groups": 1,
+  "diversity_penalty": 0.0, "constraints": null, "force_words_ids": null, "prompt_lookup_num_tokens": null,
+  "assistant_early_exit": null, "assistant_ensemble_weight": null, "speculation_type": null, "use_mtp": false
+})";
+
+/// They tune how transformers runs, or concern padding, beams, encoders or assistant models.
+constexpr auto kWithoutEffect = std::to_array<std::string_view>({
+    "pad_token_id", "bos_token_id", "decoder_start_token_id", "length_penalty", "early_stopping", "use_cache",
+    "cache_implementation", "cache_config", "max_cache_len", "low_memory", "prefill_chunk_size", "compile_config",
+    "disable_compile", "continuous_batching_config", "is_assistant", "num_assistant_tokens",
+    "num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind",
+    "max_matching_ngram_size",
+});
+
+/// They ask for more than tokens. A checkpoint that sets them still generates the same; a caller would miss them.
+constexpr auto kExtraOutputs = std::to_array<std::string_view>(
+    {"output_scores", "output_logits", "output_attentions", "output_hidden_states", "return_dict_in_generate"});
+
+template <size_t kSize>
+bool among(const std::array<std::string_view, kSize>& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+template <class T>
+void read(const Json& json, T& value) {
+  value = json.as<T>();
+}
+
+void read(const Json& json, SequenceBias& value);
+
+template <class T>
+void read(const Json& json, std::vector<T>& list) {
+  // One id or string may stand for a list of one.
+  const bool bare = !json.is_array() && (std::is_same_v<T, int32_t> || std::is_same_v<T, std::string>);
+  for (const Json& item : bare ? std::vector{json} : json.items()) read(item, list.emplace_back());
+}
+
+void read(const Json& json, SequenceBias& value) {
+  const std::vector<Json> parts = json.items();
+  json.expect(parts.size() == 2, "[token ids, bias]");
+  read(parts[0], value.tokens);
+  read(parts[1], value.bias);
+}
+
+}  // namespace
+
+ParsedOptions parse_options(const Json& json) {
+  static const Json kNeutral = Json::parse(kNeutralValues);
+  ParsedOptions parsed;
+  for (const auto& member : json.members()) {
+    const std::string& name = member.first;
+    const Json& value = member.second;
+    bool known = among(kWithoutEffect, name) || among(kExtraOutputs, name);
+    for_each_option([&](std::string_view option, auto field) {
+      if (option != name) return;
+      known = true;
+      if (value) read(value, (parsed.options.*field).emplace());
+    });
+    if (!kNeutral.has(name)) {
+      if (!known) parsed.unknown.push_back(name);
+    } else if (!value || value.equals(kNeutral[name])) {
+      parsed.options.switched_off.push_back(name);
+    } else {
+      parsed.unimplemented.push_back({name, value.describe(), kNeutral[name].describe()});
+    }
+  }
+  return parsed;
+}
+
+GenerateOptions GenerateOptions::from_json(std::string_view json) {
+  const Json object = Json::parse(json);
+  ParsedOptions parsed = parse_options(object);
+  require<InvalidType>(parsed.unknown.empty(), "unknown generation option: ", join(parsed.unknown));
+  for (const auto& [name, value, neutral] : parsed.unimplemented) {
+    fail(name, " is not implemented: it must be ", neutral, ", got ", value);
+  }
+  for (const std::string_view name : kExtraOutputs) {
+    require(!object[std::string(name)].value_or(false), name, " is not implemented: results hold tokens and log_probs");
+  }
+  return std::move(parsed.options);
+}
+
+}  // namespace plait

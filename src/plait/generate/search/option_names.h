@@ -1,0 +1,58 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plait/core/json.h"
+#include "plait/generate/options.h"
+
+namespace plait {
+
+/// Calls `visit(name, member pointer)` for each option that has a name in transformers or in JSON.
+template <class Visit>
+void for_each_option(const Visit& visit) {
+  using Options = GenerateOptions;
+  visit("max_new_tokens", &Options::max_new_tokens);
+  visit("min_new_tokens", &Options::min_new_tokens);
+  visit("max_length", &Options::max_length);
+  visit("min_length", &Options::min_length);
+  visit("eos_token_id", &Options::eos_token_id);
+  visit("stop_strings", &Options::stop_strings);
+  visit("do_sample", &Options::do_sample);
+  visit("temperature", &Options::temperature);
+  visit("top_k", &Options::top_k);
+  visit("top_p", &Options::top_p);
+  visit("min_p", &Options::min_p);
+  visit("seed", &Options::seed);
+  visit("num_return_sequences", &Options::num_return_sequences);
+  visit("num_beams", &Options::num_beams);
+  visit("sequence_bias", &Options::sequence_bias);
+  visit("encoder_repetition_penalty", &Options::encoder_repetition_penalty);
+  visit("repetition_penalty", &Options::repetition_penalty);
+  visit("presence_penalty", &Options::presence_penalty);
+  visit("no_repeat_ngram_size", &Options::no_repeat_ngram_size);
+  visit("encoder_no_repeat_ngram_size", &Options::encoder_no_repeat_ngram_size);
+  visit("bad_words_ids", &Options::bad_words_ids);
+  visit("forced_bos_token_id", &Options::forced_bos_token_id);
+  visit("forced_eos_token_id", &Options::forced_eos_token_id);
+  visit("suppress_tokens", &Options::suppress_tokens);
+  visit("begin_suppress_tokens", &Options::begin_suppress_tokens);
+  visit("renormalize_logits", &Options::renormalize_logits);
+}
+
+/// An option of transformers that would change the output, and that Plait does not implement.
+struct Unimplemented {
+  std::string name;
+  std::string value;
+  std::string neutral;
+};
+
+struct ParsedOptions {
+  GenerateOptions options;
+  std::vector<Unimplemented> unimplemented;  // Those with other than their neutral value.
+  std::vector<std::string> unknown;
+};
+
+ParsedOptions parse_options(const Json& json);
+
+}  // namespace plait

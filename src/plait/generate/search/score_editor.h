@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "plait/backend/operands.h"
+
+namespace plait {
+
+/// The score processors. Each looks at a sequence's tokens and lists edits to the scores of the next one, which the
+/// back end applies, so scores never leave the device.
+class ScoreEditor {
+ public:
+  using Tokens = std::span<const int32_t>;
+
+  static constexpr float kBan = -std::numeric_limits<float>::infinity();
+
+  ScoreEditor(Tokens sequence, std::vector<ScoreEdit>& edits) : sequence_(sequence), edits_(edits) {}
+
+  /// Adds `bias` to the last token of `entry`, if the sequence ends with the others.
+  void bias_completion(Tokens entry, float bias);
+
+  /// Once for each distinct token of `seen`: scales its score down by `factor`, then subtracts `amount`.
+  void penalise(Tokens seen, float factor, float amount);
+
+  /// Bans the tokens that would complete an n-gram of `seen`. An n of 0 bans none.
+  void ban_repeats(Tokens seen, int64_t n);
+
+  void ban(Tokens tokens);
+
+  /// Bans all others, unless `tokens` is empty.
+  void force(Tokens tokens);
+
+ private:
+  bool ends_with(Tokens tail) const;
+
+  Tokens sequence_;
+  std::vector<ScoreEdit>& edits_;
+};
+
+}  // namespace plait

@@ -1,0 +1,95 @@
+#include "plait/generate/search/search.h"
+
+#include <algorithm>
+#include <limits>
+#include <random>
+
+#include "plait/core/check.h"
+#include "plait/core/random.h"
+#include "plait/generate/search/score_editor.h"
+#include "plait/generate/search/stop_strings.h"
+
+namespace plait {
+namespace {
+
+constexpr int64_t kDefaultNewTokens = 512;
+constexpr int64_t kDefaultTopK = 50;
+
+uint64_t fresh_seed() {
+  std::random_device entropy;
+  return uint64_t{entropy()} << 32 | entropy();
+}
+
+template <class T>
+std::span<const T> listed(const std::optional<std::vector<T>>& option) {
+  return option ? std::span<const T>(*option) : std::span<const T>();
+}
+
+bool is_eos(const GenerateOptions& options, int32_t token) {
+  const auto eos = listed(options.eos_token_id);
+  return std::ranges::find(eos, token) != eos.end();
+}
+
+}  // namespace
+
+Search::Search(GenerateOptions options, int64_t prompt_length, int64_t max_positions)
+    : options_(std::move(options)), prompt_length_(prompt_length) {
+  require(prompt_length < max_positions, "the prompt has ", prompt_length, " tokens, but the model has only ",
+          max_positions, " positions for it and what follows");
+  const auto after_prompt = [&](int64_t tokens) { return prompt_length + std::min(tokens, max_positions); };
+  min_length_ = options_.min_new_tokens ? after_prompt(*options_.min_new_tokens) : options_.min_length.value_or(0);
+  max_length_ = options_.max_new_tokens ? after_prompt(*options_.max_new_tokens)
+                                        : options_.max_length.value_or(after_prompt(kDefaultNewTokens));
+  require(prompt_length < max_length_, "the prompt has ", prompt_length, " tokens, which leaves no room in max_length ",
+          max_length_, "; set max_new_tokens instead");
+  max_length_ = std::min(max_length_, max_positions);
+  seed_ = options_.do_sample == true && !options_.seed ? fresh_seed() : options_.seed.value_or(0);
+}
+
+Selection Search::process(std::span<const int32_t> tokens, std::vector<ScoreEdit>& edits) const {
+  const GenerateOptions& options = options_;
+  const auto first_edit = static_cast<int32_t>(edits.size());
+  const auto prompt = tokens.first(prompt_length_);
+  const int64_t length = std::ssize(tokens);
+  const bool forces_bos = options.forced_bos_token_id && prompt_length_ == 1;
+
+  ScoreEditor scores(tokens, edits);
+  for (const auto& [entry, bias] : listed(options.sequence_bias)) scores.bias_completion(entry, bias);
+  scores.penalise(prompt, 1 / options.encoder_repetition_penalty.value_or(1), 0);
+  scores.penalise(tokens, options.repetition_penalty.value_or(1), options.presence_penalty.value_or(0));
+  scores.ban_repeats(tokens, options.no_repeat_ngram_size.value_or(0));
+  scores.ban_repeats(prompt, options.encoder_no_repeat_ngram_size.value_or(0));
+  for (const TokenIds& entry : listed(options.bad_words_ids)) {
+    if (entry.size() > 1 || !is_eos(options, entry[0])) scores.bias_completion(entry, ScoreEditor::kBan);
+  }
+  if (length < min_length_) scores.ban(listed(options.eos_token_id));
+  if (forces_bos && length == 1) scores.force({&*options.forced_bos_token_id, 1});
+  if (length + 1 == max_length_) scores.force(listed(options.forced_eos_token_id));
+  scores.ban(listed(options.suppress_tokens));
+  if (length == prompt_length_ + (forces_bos ? 1 : 0)) scores.ban(listed(options.begin_suppress_tokens));
+
+  constexpr int64_t kAnyVocabulary = std::numeric_limits<int32_t>::max();
+  return {.rule = options.do_sample == true ? Selection::Rule::sample : Selection::Rule::best,
+          .first_edit = first_edit,
+          .edits = static_cast<int32_t>(edits.size()) - first_edit,
+          .renormalise = options.renormalize_logits == true,
+          .temperature = options.temperature.value_or(1),
+          .top_k = static_cast<int32_t>(std::min(options.top_k.value_or(kDefaultTopK), kAnyVocabulary)),
+          .top_p = options.top_p.value_or(1),
+          .min_p = options.min_p.value_or(0)};
+}
+
+Selection Search::with_draw(Selection selection, int32_t branch, int64_t position) const {
+  selection.draw = random_fraction(seed_, branch, position);
+  return selection;
+}
+
+std::optional<FinishReason> Search::finish_reason(std::span<const int32_t> tokens) const {
+  const auto completed = [&](const std::string& text) { return completes(tokens, *options_.token_bytes, text); };
+  if (is_eos(options_, tokens.back()) || std::ranges::any_of(listed(options_.stop_strings), completed)) {
+    return FinishReason::stop;
+  }
+  return std::ssize(tokens) == max_length_ ? std::optional(FinishReason::length) : std::nullopt;
+}
+
+}  // namespace plait
