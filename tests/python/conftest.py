@@ -1,11 +1,11 @@
 import pytest
-from checkpoints import copy_model, write_model
 from huggingface_hub import snapshot_download
+
+import plait
+from checkpoints import copy_model, write_model
 from reference import Reference
 from vocabularies import write_byte_level
 from waiting import POSITIONS
-
-import plait
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoModelForCausalLM
 
+torch.set_num_threads(1)  # a team of threads only slows such small models down
+
 
 class Reference:
     def __init__(self, model):

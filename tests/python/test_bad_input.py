@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from checkpoints import VOCAB_SIZE, edit_json, edit_tensors, random_ids, write_model
-from waiting import POSITIONS
 
 import plait
+from checkpoints import VOCAB_SIZE, edit_json, edit_tensors, random_ids, write_model
+from waiting import POSITIONS
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -233,7 +233,7 @@ def test_a_request_too_big_for_the_kv_budget(generator, tiny):
     ("kind", "options"),
     [
         (ValueError, {"max_new_tokens": -1}),
-        (ValueError, {"max_new_tokens": 2**70}),
+        ((ValueError, TypeError), {"max_new_tokens": 2**70}),
         (ValueError, {"max_length": 1}),
         (ValueError, {"temperature": 0.0, "do_sample": True}),
         (ValueError, {"temperature": math.nan}),

@@ -9,13 +9,13 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 import pytest
-from checkpoints import ABSENT, edit_json, write_model
-from processes import PLAIT, TIMEOUT, error_line, run_plait
 from tokenizers import Tokenizer
-from vocabularies import forcing
-from waiting import POSITIONS
 
 import plait
+from checkpoints import ABSENT, edit_json, write_model
+from processes import PLAIT, TIMEOUT, error_line, run_plait
+from vocabularies import forcing
+from waiting import POSITIONS
 
 PROMPTS = ["the cat", "naïve 日本語", "sat on\tthe mat"]
 SHORT = "--max-new-tokens=8"

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from processes import TIMEOUT, run_python
 
 ROOT = Path(__file__).parents[2]

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from checkpoints import ABSENT, VOCAB_SIZE, edit_json, edit_tensors, random_ids, write_model
-from reference import Reference
 
 import plait
+from checkpoints import ABSENT, VOCAB_SIZE, edit_json, edit_tensors, random_ids, write_model
+from reference import Reference
 
 PROMPT = random_ids(71)
 TOLERANCE = 2e-4  # of a log-probability: float32 rounding through three layers
@@ -21,7 +21,8 @@ def load(folder, **settings):
 def assert_equals_transformers(folder):
     generator, reference = load(folder), Reference(folder)
     (result,) = generator.generate([PROMPT], max_new_tokens=12)
-    assert result.tokens == reference.generate(PROMPT, max_new_tokens=12)
+    # transformers' cache keeps every key when the window is 1.
+    assert result.tokens == reference.generate(PROMPT, max_new_tokens=12, use_cache=False)
     expected = reference.log_probs(PROMPT + result.tokens)
     assert generator.log_probs([PROMPT])[0] + result.log_probs == pytest.approx(expected, abs=TOLERANCE)
 

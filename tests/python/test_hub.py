@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+
 from checkpoints import edit_json, write_model
 from mock_hub import COMMIT, NAME, MockHub
 from processes import error_line, run_plait, run_python

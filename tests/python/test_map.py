@@ -4,10 +4,10 @@ import itertools
 import queue
 
 import pytest
-from checkpoints import VOCAB_SIZE, random_ids
-from waiting import ENDLESS, assert_idle, wait_until
 
 import plait
+from checkpoints import VOCAB_SIZE, random_ids
+from waiting import ENDLESS, assert_idle, wait_until
 
 SHORT = {"max_new_tokens": 3}
 

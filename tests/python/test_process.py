@@ -1,6 +1,7 @@
 """How Plait shares a process: imports, OpenMP, fork and exit."""
 
 import pytest
+
 from processes import run_python
 
 

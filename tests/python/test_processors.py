@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from checkpoints import ABSENT, edit_json, random_ids, write_model
-from reference import Reference
 
 import plait
+from checkpoints import ABSENT, edit_json, random_ids, write_model
+from reference import Reference
 
 PROMPT = random_ids(12) * 2
 LENGTH = {"max_new_tokens": 60}

@@ -4,10 +4,10 @@ import math
 from pydoc_data.topics import topics
 
 import pytest
-from reference import Reference
 from transformers import AutoTokenizer
 
 import plait
+from reference import Reference
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["The capital of France is", "In  1969, 3 men flew to the Moon 🌕 (naïvely).\n\n\tdef f(x):"]

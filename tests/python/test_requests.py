@@ -8,10 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from checkpoints import random_ids
-from waiting import ENDLESS, assert_idle, wait_until
 
 import plait
+from checkpoints import random_ids
+from waiting import ENDLESS, assert_idle, wait_until
 
 PROMPT = random_ids(9)
 SHORT = {"max_new_tokens": 40, "eos_token_id": []}

@@ -3,9 +3,9 @@
 import random
 
 import pytest
-from checkpoints import random_ids, write_model
 
 import plait
+from checkpoints import random_ids, write_model
 
 PAGE = 32  # tokens
 MODELS = {

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from checkpoints import VOCAB_SIZE, edit_json, random_ids
 
 import plait
+from checkpoints import VOCAB_SIZE, edit_json, random_ids
 
 PROMPT = random_ids(3)
 DRAWS = 3000

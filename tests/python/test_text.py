@@ -4,12 +4,12 @@ import json
 import random
 
 import pytest
-from checkpoints import ABSENT, VOCAB_SIZE, edit_json, write_model
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
-from vocabularies import forcing, write_byte_level, write_sentencepiece
 
 import plait
+from checkpoints import ABSENT, VOCAB_SIZE, edit_json, write_model
+from vocabularies import forcing, write_byte_level, write_sentencepiece
 
 TEXTS = [
     "the cat sat on the mat",

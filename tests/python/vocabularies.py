@@ -2,8 +2,9 @@
 
 import json
 
-from checkpoints import VOCAB_SIZE, edit_json
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from checkpoints import VOCAB_SIZE, edit_json
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 CHAT_TEMPLATE = (

@@ -51,7 +51,9 @@ class Options(TypedDict, total=False):
 
 def to_json(options: Options) -> str:
     """The options that concern the engine, as one JSON object."""
-    values = {name: value for name, value in options.items() if name != "chat_template_kwargs"}
+    values = dict(options)
+    if not isinstance(variables := values.pop("chat_template_kwargs", None), Mapping | None):
+        raise TypeError(f"chat_template_kwargs must map names to values, got {type(variables).__name__}")
     if "sequence_bias" in values:
         values["sequence_bias"] = _bias_pairs(values["sequence_bias"])
     return "{" + ",".join(f"{json.dumps(name)}:{_dump(name, value)}" for name, value in values.items()) + "}"
@@ -78,6 +80,8 @@ def _dump(name: str, value: object) -> str:
         raise TypeError(f"{name} cannot hold a value of type {type(part).__name__}")
 
     try:
-        return json.dumps(value, allow_nan=False, default=plain)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=plain).encode().decode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} is not valid UTF-8: {value!r}") from None
     except ValueError:
         raise ValueError(f"{name} must be finite, got {value!r}") from None

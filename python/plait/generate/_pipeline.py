@@ -57,7 +57,7 @@ class Pipeline:
             for prompt in self._prompts:
                 if not self._start(prompt):
                     break
-        except BaseException as error:  # noqa: BLE001 (the consumer raises it, after the earlier results)
+        except BaseException as error:  # the consumer raises it, after the earlier results
             self._input_error = error
         with self._changed:
             self._input_ended = True
