@@ -41,7 +41,7 @@ class Worker:
             raise BenchError(f"{self._target} ended with status {self._process.wait()}; see {LOG}") from None
 
     def wait_until_idle(self) -> None:
-        """Thread pools spin for a while after their work (Intel's OpenMP for 200 ms), which would slow the next side."""
+        """Thread pools spin for a while after their work, which would slow the next side."""
         for _ in range(40):
             before = self._cpu_ticks()
             time.sleep(0.05)

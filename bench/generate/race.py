@@ -20,8 +20,7 @@ from bench.worker import BenchError, Worker
 
 # A side is not timed again once it is this many times slower than the best peer, or than its own engine's best.
 BEHIND_PEER, BEHIND_SETTING = 3.0, 1.25
-# The most that a side may fall short of the reference on average, in nats. Tokens drawn at random fall short by about 4 on the random
-# model and by over 15 on SmolLM2.
+# The most that a side may fall short of the reference on average, in nats.
 TOLERANCES = {"bf16": 0.02, "int8": 0.15, "int4": 1.5}
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,8 @@ class Race:
             self._limits = self._start_limits() if any(side.engine == PLAIT for side in everyone) else {}
             for name, lineup in lineups.items():
                 entries = [Entry(side, self._workers[side].call("describe"), shortfalls[side]) for side in lineup]
-                yield name, self._time(WORKS[name], Outcome(f"{cpu.name()}, {self.threads} threads", entries))
+                if entries:
+                    yield name, self._time(WORKS[name], Outcome(f"{cpu.name()}; threads: {self.threads}", entries))
 
     def _start(self, side: Side) -> Worker:
         log.info("starting %s", side)

@@ -50,7 +50,8 @@ class Work:
 
 
 def _decode_rate(times: list[float]) -> float:
-    return (len(times) - 1) / (times[-1] - times[0])
+    """Leaves out the last token, whose report alone does not wait for a core that the engine is using."""
+    return (len(times) - 2) / (times[-2] - times[0])
 
 
 def _decode(worker: Worker, launch: Launcher, requests: list[Request]) -> Figures:

@@ -1,4 +1,4 @@
-"""OpenVINO GenAI. It chooses its own precision for activations and the KV cache."""
+"""OpenVINO GenAI. Unless its mode says otherwise, it chooses the precision of activations and the KV cache."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
+from bench.cpu import has_bf16
 from bench.generate.engines import BATCH_SIZE, Engine, Request
 from bench.paths import HOME, cached
 
@@ -60,7 +61,11 @@ class _Streamer(genai.StreamerBase):  # type: ignore[misc]
 class Runner(Engine):
     def __init__(self, checkpoint: Path, weights: str, mode: str, threads: int) -> None:
         folder = convert(checkpoint, weights)
-        properties = {"INFERENCE_NUM_THREADS": threads}
+        properties: dict[str, object] = {"INFERENCE_NUM_THREADS": threads}
+        if "16-bit KV" in mode:
+            properties["KV_CACHE_PRECISION"] = "bf16" if has_bf16() else "f16"
+        if "float activations" in mode:
+            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
         if mode == "stateful":
             self._pipeline = genai.LLMPipeline(folder, "CPU", ATTENTION_BACKEND="SDPA", **properties)
         else:
@@ -86,7 +91,7 @@ class Runner(Engine):
                     on_token(token)
 
     def serve(self, requests: list[Request]) -> list[list[int]]:
-        """Admits requests here, because the scheduler's own limit does not hold when it mixes prompts into a step."""
+        """Admits requests here, so that the limit holds however the scheduler fills a step."""
         handles: list[Any] = []
         while len(handles) < len(requests) or self._pipeline.has_non_finished_requests():
             running = sum(handle.get_status() == genai.GenerationStatus.RUNNING for handle in handles)

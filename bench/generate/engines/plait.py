@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import plait
-
 from bench.generate.engines import BATCH_SIZE, Engine, Request
 
 GREEDY: dict[str, Any] = {"do_sample": False, "eos_token_id": []}
