@@ -4,6 +4,7 @@ For most tokenizer classes, transformers keeps only the vocabulary, merges and p
 puts the class's own pipeline around them; tokenizer_config.json then adds tokens.
 """
 
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer | None, Settings]:
     """The folder's tokenizer, if it has one, and its settings (named tokens, chat template)."""
     try:
         tokenizer = _read_vocabulary(folder)
+        _return_freed_memory()
         return tokenizer, _configure(tokenizer, folder) if tokenizer else {}
     except CheckpointError:
         raise
@@ -46,6 +48,12 @@ def _read_vocabulary(folder: Path) -> Tokenizer | None:
     if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
         return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     return None
+
+
+def _return_freed_memory() -> None:
+    """Parsing frees more memory than the tokenizer keeps, and glibc would hold on to it beside the weights."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _configure(tokenizer: Tokenizer, folder: Path) -> Settings:
