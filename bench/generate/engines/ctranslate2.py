@@ -43,8 +43,9 @@ class Runner(Engine):
 
         def is_finished(step: Any) -> bool:
             """A finished sequence leaves the batch."""
-            outputs[step.batch_id].append(step.token_id)
-            return len(outputs[step.batch_id]) == requests[step.batch_id].new_tokens
+            index: int = step.batch_id
+            outputs[index].append(step.token_id)
+            return len(outputs[index]) == requests[index].new_tokens
 
         self._generate(requests, is_finished)
         return outputs

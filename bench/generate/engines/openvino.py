@@ -21,10 +21,10 @@ GRAPH = "openvino_model.xml"
 
 def convert(checkpoint: Path, weights: str) -> Path:
     def export(folder: Path) -> None:
-        command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", checkpoint]
+        command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino"]
         options = ["--task", "text-generation-with-past", "--weight-format", "fp16", "--disable-convert-tokenizer"]
         environment = os.environ | {"PYTHONPATH": str(HOME / "exporter")}
-        subprocess.run([*command, *options, folder], check=True, env=environment)
+        subprocess.run([*command, *options, "--model", checkpoint, folder], check=True, env=environment)
 
     def compress(folder: Path) -> None:
         import nncf
