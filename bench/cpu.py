@@ -26,7 +26,3 @@ def physical_cores() -> int:
     """Of the CPUs that this process may use."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
-
-
-def is_intel() -> bool:
-    return _field("vendor_id") == "GenuineIntel"

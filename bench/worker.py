@@ -25,6 +25,7 @@ class Worker:
 
     def __init__(self, python: Path, target: str, *args: object) -> None:
         self._target = target
+        self.launched_at = time.perf_counter()
         with LOG.open("ab") as log:
             self._process = subprocess.Popen(
                 [python, "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
@@ -53,12 +54,16 @@ class Worker:
         """The most bytes that were resident at once, mapped files included."""
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", self._read_proc("status"))[0])
 
+    def stop(self) -> None:
+        if self._process.returncode is None:
+            self._process.kill()
+            self._process.communicate()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._process.kill()
-        self._process.communicate()
+        self.stop()
 
     def _cpu_ticks(self) -> int:
         user, system = self._read_proc("stat").rpartition(")")[2].split()[11:13]

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 from bench.paths import HOME, cached
 
@@ -47,8 +48,9 @@ def _make_random(folder: Path) -> None:
         num_key_value_heads=4,
         tie_word_embeddings=False,
     )
+    factory: Any = AutoModelForCausalLM
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in AutoModelForCausalLM.from_config(config).state_dict().items()}
+        shapes = {name: weight.shape for name, weight in factory.from_config(config).state_dict().items()}
     torch.manual_seed(0)
     weights = {
         name: (torch.ones(shape) if "norm" in name else torch.empty(shape).normal_(std=0.02)).bfloat16()

@@ -54,9 +54,8 @@ def sides(width: str) -> list[Side]:
     # Without bf16 instructions bf16 is emulated, so llama.cpp runs f16 and PyTorch f32.
     gguf = {"bf16": ["bf16", "f16"] if cpu.has_bf16() else ["f16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}[width]
     torch = {"bf16": ["bf16" if cpu.has_bf16() else "f32"]}.get(width, [])
-    # CTranslate2 has no 16-bit floats on a CPU, and int16 only on Intel's.
-    wide = ["int16", "float32"] if cpu.is_intel() else ["float32"]
-    ctranslate2 = {"bf16": wide, "int8": ["int8"]}.get(width, [])
+    # CTranslate2 has no 16-bit floats on a CPU, and its int16 fails the agreement check on SmolLM2.
+    ctranslate2 = {"bf16": ["float32"], "int8": ["int8"]}.get(width, [])
     openvino = ["stateful", "paged", "paged, 16-bit KV"]
     if width != "bf16":
         openvino.append("paged, 16-bit KV, float activations")

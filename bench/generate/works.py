@@ -15,7 +15,6 @@ _lengths = Random(0)
 MIXED_LENGTHS = [(_lengths.randint(4, 32), _lengths.randint(4, 32)) for _ in range(64)]
 
 Figures = dict[str, float]
-Launcher = Callable[[], Worker]
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,9 @@ METRICS = {
 @dataclass(frozen=True)
 class Work:
     lengths: list[tuple[int, int]]  # Of each request's prompt and output.
-    measure: Callable[[Worker, Launcher, list[Request]], Figures]
+    measure: Callable[[Worker, list[Request]], Figures]
     limits: tuple[str, ...] = ()
+    fresh_process: bool = False
 
     def draw(self, random: Random) -> list[Request]:
         """Fresh prompts, so that no cache of prefixes helps."""
@@ -54,32 +54,30 @@ def _decode_rate(times: list[float]) -> float:
     return (len(times) - 2) / (times[-2] - times[0])
 
 
-def _decode(worker: Worker, launch: Launcher, requests: list[Request]) -> Figures:
+def _decode(worker: Worker, requests: list[Request]) -> Figures:
     _, times = worker.call("timed_stream", *requests)
     return {"decode": _decode_rate(times)}
 
 
-def _prefill(worker: Worker, launch: Launcher, requests: list[Request]) -> Figures:
+def _prefill(worker: Worker, requests: list[Request]) -> Figures:
     _, times = worker.call("timed_stream", *requests)
     return {"prefill": LONG_PROMPT / times[0], "long decode": _decode_rate(times)}
 
 
-def _requests(worker: Worker, launch: Launcher, requests: list[Request]) -> Figures:
+def _requests(worker: Worker, requests: list[Request]) -> Figures:
     _, seconds = worker.call("timed_serve", requests)
     return {"requests": sum(request.new_tokens for request in requests) / seconds}
 
 
-def _launch(worker: Worker, launch: Launcher, requests: list[Request]) -> Figures:
+def _launch(worker: Worker, requests: list[Request]) -> Figures:
     """From starting Python, with the model already converted and its files recently read."""
-    start = time.perf_counter()
-    with launch() as fresh:
-        fresh.call("timed_stream", *requests)
-        return {"launch": time.perf_counter() - start}
+    worker.call("timed_stream", *requests)
+    return {"launch": time.perf_counter() - worker.launched_at}
 
 
 WORKS = {
     "decode": Work([(SHORT_PROMPT, 1 + DECODE_STEPS)], _decode, ("bandwidth",)),
     "prefill": Work([(LONG_PROMPT, 1 + DECODE_STEPS)], _prefill, ("bandwidth", "peak", "onednn")),
     "requests": Work(MIXED_LENGTHS, _requests, ("onednn",)),
-    "launch": Work([(SHORT_PROMPT, 1)], _launch),
+    "launch": Work([(SHORT_PROMPT, 1)], _launch, fresh_process=True),
 }
