@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "plait/backend/cpu/dispatch.h"
 #include "plait/core/check.h"
 #include "plait/core/system.h"
@@ -33,7 +34,7 @@ nb::dict system_info() {
 double measure(std::optional<int> threads, FunctionRef<double(const Backend&)> measurement) {
   const int count = threads.value_or(default_threads());
   require(1 <= count && count <= kMaxThreads, "threads must be from 1 to ", kMaxThreads, ", got ", count);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   const Backend& backend = cpu::selected_path();
   double rate = 0;
   backend.run({count}, [&] { rate = measurement(backend); });

@@ -9,6 +9,7 @@
 #include <array>
 
 #include "bindings.h"
+#include "gil.h"
 #include "plait/core/check.h"
 #include "plait/generate/generator.h"
 #include "plait/generate/models/families.h"
@@ -57,7 +58,7 @@ void raise_pending_signal() {
 /// Waits without the GIL, coming back often enough that Ctrl-C feels immediate.
 void await(const Request& request, bool (Request::*condition)(std::chrono::milliseconds) const) {
   const auto holds_soon = [&] {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     return (request.*condition)(std::chrono::milliseconds(100));
   };
   while (!holds_soon()) raise_pending_signal();
@@ -79,20 +80,21 @@ TokenIds to_token_ids(const nb::list& items, const Generator& generator) {
 void load(Generator* place, const std::filesystem::path& folder, const std::string& weight_dtype,
           const std::string& kv_dtype, std::optional<int64_t> kv_memory, const std::string& device,
           std::optional<int64_t> threads, int64_t max_batch_size, int64_t prefill_chunk, nb::handle on_progress) {
-  const GeneratorOptions options{.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
+  WithoutGil released;
+  const auto report = [&](int64_t done, int64_t total) {
+    released.briefly_with_gil([&] {
+      raise_pending_signal();
+      if (!on_progress.is_none()) on_progress(done, total);
+    });
+  };
+  new (place) Generator(folder, {.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
                                  .kv_dtype = parse_dtype("kv_dtype", kv_dtype),
                                  .kv_memory = kv_memory,
                                  .device = device,
                                  .threads = threads,
                                  .max_batch_size = max_batch_size,
                                  .prefill_chunk = prefill_chunk,
-                                 .on_progress = [&](int64_t done, int64_t total) {
-                                   const nb::gil_scoped_acquire acquired;
-                                   raise_pending_signal();
-                                   if (!on_progress.is_none()) on_progress(done, total);
-                                 }};
-  const nb::gil_scoped_release released;
-  new (place) Generator(folder, options);
+                                 .on_progress = report});
 }
 
 void bind_records(nb::module_& module) {
@@ -149,7 +151,7 @@ void bind_request(nb::module_& module) {
       .def("next",
            [](PythonRequest& self) {
              await(self.request, &Request::ready);
-             const nb::gil_scoped_release released;  // Another thread may have taken the tokens meanwhile.
+             const WithoutGil released;  // Another thread may have taken the tokens meanwhile.
              return self.request.next();
            })
       .def("wait",

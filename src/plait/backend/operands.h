@@ -26,6 +26,7 @@ struct PackedMatrix {
 };
 
 /// Fills outputs [first_output, first_output + n) of `matrix` from host memory, converting or quantising.
+/// Start with output 0 and a good many outputs: quantising takes them as a sample of the whole.
 struct PackArgs {
   PackedMatrix matrix;
   int64_t first_output = 0;

@@ -109,8 +109,8 @@ T Json::as() const {
     if (std::abs(value.get<double>()) > Limits::max()) return std::copysign(Limits::infinity(), value.get<double>());
   } else {
     expect(value.is_number_integer(), "an integer");
-    const bool fits = value.is_number_unsigned() ? std::in_range<T>(value.get<uint64_t>())
-                                                 : std::in_range<T>(value.get<int64_t>());
+    const bool fits =
+        value.is_number_unsigned() ? std::in_range<T>(value.get<uint64_t>()) : std::in_range<T>(value.get<int64_t>());
     // A caller's integer has the right type, however large it is.
     require(fits || !document_->file.empty(), name_, " is out of range, got ", value);
     expect(fits, "from ", Limits::min(), " to ", Limits::max());

@@ -24,10 +24,14 @@ double read_positive(const Json& value, std::optional<double> fallback) {
 
 Activation read_activation(const Json& value, const std::string& fallback) {
   const std::map<std::string, Activation> by_name{
-      {"gelu", Activation::gelu},           {"gelu_fast", Activation::gelu_tanh},
-      {"gelu_new", Activation::gelu_tanh},  {"gelu_pytorch_tanh", Activation::gelu_tanh},
-      {"quick_gelu", Activation::fast_gelu}, {"relu", Activation::relu},
-      {"silu", Activation::silu},           {"swish", Activation::silu},
+      {"gelu", Activation::gelu},
+      {"gelu_fast", Activation::gelu_tanh},
+      {"gelu_new", Activation::gelu_tanh},
+      {"gelu_pytorch_tanh", Activation::gelu_tanh},
+      {"quick_gelu", Activation::fast_gelu},
+      {"relu", Activation::relu},
+      {"silu", Activation::silu},
+      {"swish", Activation::silu},
   };
   const auto found = by_name.find(value.value_or(fallback));
   std::vector<std::string> names;

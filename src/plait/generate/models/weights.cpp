@@ -114,7 +114,8 @@ Linear Weights::linear(std::initializer_list<Part> parts, int64_t inputs, Bias b
 Linear Weights::transposed_linear(const Part& part, int64_t inputs) {
   const StoredTensor& tensor = find(part.name + ".weight", {inputs, part.outputs});
   stored_dtype_ = type_of(tensor);
-  const PackedMatrix matrix = place({.dtype = dtype_.value_or(stored_dtype_), .outputs = part.outputs, .inputs = inputs});
+  const PackedMatrix matrix =
+      place({.dtype = dtype_.value_or(stored_dtype_), .outputs = part.outputs, .inputs = inputs});
   if (arena_ != nullptr) {
     backend_.pack({.matrix = matrix, .weights = read_rows({&tensor}, 0, inputs, staging_).transposed()});
   }

@@ -18,10 +18,26 @@ constexpr std::string_view kNeutralValues = R"({
 
 /// They tune how transformers runs, or concern padding, beams, encoders or assistant models.
 constexpr auto kWithoutEffect = std::to_array<std::string_view>({
-    "pad_token_id", "bos_token_id", "decoder_start_token_id", "length_penalty", "early_stopping", "use_cache",
-    "cache_implementation", "cache_config", "max_cache_len", "low_memory", "prefill_chunk_size", "compile_config",
-    "disable_compile", "continuous_batching_config", "is_assistant", "num_assistant_tokens",
-    "num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind",
+    "pad_token_id",
+    "bos_token_id",
+    "decoder_start_token_id",
+    "length_penalty",
+    "early_stopping",
+    "use_cache",
+    "cache_implementation",
+    "cache_config",
+    "max_cache_len",
+    "low_memory",
+    "prefill_chunk_size",
+    "compile_config",
+    "disable_compile",
+    "continuous_batching_config",
+    "is_assistant",
+    "num_assistant_tokens",
+    "num_assistant_tokens_schedule",
+    "assistant_confidence_threshold",
+    "assistant_lookbehind",
+    "target_lookbehind",
     "max_matching_ngram_size",
 });
 
@@ -43,9 +59,7 @@ void read(const Json& json, SequenceBias& value);
 
 template <class T>
 void read(const Json& json, std::vector<T>& list) {
-  // One id or string may stand for a list of one.
-  const bool bare = !json.is_array() && (std::is_same_v<T, int32_t> || std::is_same_v<T, std::string>);
-  for (const Json& item : bare ? std::vector{json} : json.items()) read(item, list.emplace_back());
+  for (const Json& item : json.items()) read(item, list.emplace_back());
 }
 
 void read(const Json& json, SequenceBias& value) {
@@ -53,6 +67,15 @@ void read(const Json& json, SequenceBias& value) {
   json.expect(parts.size() == 2, "[token ids, bias]");
   read(parts[0], value.tokens);
   read(parts[1], value.bias);
+}
+
+template <class T>
+void read_option(const Json& json, T& value) {
+  // One id or string may stand for a list of one.
+  if constexpr (std::is_same_v<T, TokenIds> || std::is_same_v<T, std::vector<std::string>>) {
+    if (!json.is_array()) return read(json, value.emplace_back());
+  }
+  read(json, value);
 }
 
 }  // namespace
@@ -67,7 +90,7 @@ ParsedOptions parse_options(const Json& json) {
     for_each_option([&](std::string_view option, auto field) {
       if (option != name) return;
       known = true;
-      if (value) read(value, (parsed.options.*field).emplace());
+      if (value) read_option(value, (parsed.options.*field).emplace());
     });
     if (!kNeutral.has(name)) {
       if (!known) parsed.unknown.push_back(name);

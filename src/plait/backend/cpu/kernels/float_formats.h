@@ -26,13 +26,20 @@ struct FmaFormat {
   static Floats input(const Input& input, int step) { return splat(input[step]); }
   static Floats dot(Floats sum, Floats weights, Floats x) { return fma(weights, x, sum); }
   static int index(int input, int output) { return input * kPanel + output; }
+
+  template <class Format>
+  static void encode_in_order(typename Format::Block& block, const DenseBlock& dense) {
+    for (int k = 0; k < kBlock; ++k) {
+      for (int half = 0; half < 2; ++half) store(&block[index(k, half * kLanes)], Format::narrow(dense[half][k]));
+    }
+  }
 };
 
 struct F32Format : FmaFormat {
   using Block = ElementBlock<float>;
 
   static Floats narrow(Floats x) { return x; }
-  static void encode(Block& block, const DenseBlock& dense) { std::memcpy(block.data(), dense.data(), sizeof block); }
+  static void encode(Block& block, const DenseBlock& dense) { encode_in_order<F32Format>(block, dense); }
   static float weight(const Block& block, int input, int output) { return block[index(input, output)]; }
   static Pair<Floats> weights(const Block& block, int step) {
     return {load(&block[index(step, 0)]), load(&block[index(step, kLanes)])};
@@ -43,11 +50,7 @@ struct F16Format : FmaFormat {
   using Block = ElementBlock<uint16_t>;
 
   static Halves narrow(Floats x) { return to_f16(x); }
-  static void encode(Block& block, const DenseBlock& dense) {
-    for (int k = 0; k < kBlock; ++k) {
-      for (int half = 0; half < 2; ++half) store(&block[index(k, half * kLanes)], to_f16(dense[k][half]));
-    }
-  }
+  static void encode(Block& block, const DenseBlock& dense) { encode_in_order<F16Format>(block, dense); }
   static float weight(const Block& block, int input, int output) {
     return from_f16(Halves{block[index(input, output)]})[0];
   }
@@ -71,7 +74,7 @@ struct Bf16Layout {
   static void encode(Block& block, const DenseBlock& dense) {
     for (int k = 0; k < kSteps; ++k) {
       for (int half = 0; half < 2; ++half) {
-        store(&block[index(k, half * kLanes)], join_bf16(dense[k][half], dense[k + kSteps][half]));
+        store(&block[index(k, half * kLanes)], join_bf16(dense[half][k], dense[half][k + kSteps]));
       }
     }
   }
@@ -91,7 +94,7 @@ struct Bf16Layout : FmaFormat {
 
   static int index(int input, int output) { return input * kPanel + output % kLanes * 2 + output / kLanes; }
   static void encode(Block& block, const DenseBlock& dense) {
-    for (int k = 0; k < kBlock; ++k) store(&block[index(k, 0)], join_bf16(dense[k][0], dense[k][1]));
+    for (int k = 0; k < kBlock; ++k) store(&block[index(k, 0)], join_bf16(dense[0][k], dense[1][k]));
   }
   static Pair<Floats> weights(const Block& block, int step) {
     const auto both = load<Words>(&block[index(step, 0)]);

@@ -13,17 +13,10 @@
 //
 // Every instruction set keeps to these bounds, so all have the same weights and the same quality.
 
-#include <cmath>
-
 #include "plait/backend/cpu/kernels/float_formats.h"
+#include "plait/core/tensor.h"
 
 namespace plait::cpu::PLAIT_ISA {
-
-/// Rounding 16 values adds at most 2 to their norm.
-constexpr float kLargestNorm = 181 - 2;
-constexpr float kLargestByte = 127;
-/// Keeps a block of zeros from dividing by 0, and values whose squares underflow from escaping the bound on norms.
-constexpr float kSmallestScale = 1e-18F;
 
 /// What int8 and int4 share. A stored weight is its level plus `kOffset`.
 template <int kOffset>
@@ -39,8 +32,7 @@ struct IntegerFormat {
     float scale;
   };
 
-  /// The input that byte `byte` of step `step` stands for.
-  static constexpr int input_at(int step, int byte) { return 2 * step + byte / 2 + byte % 2 * (kBlock / 2); }
+  /// Step s multiplies inputs 2s, 2s + 16, 2s + 1 and 2s + 17, in that order of bytes.
   static constexpr int step_of(int input) { return input % (kBlock / 2) / 2; }
   static constexpr int byte_of(int input) { return input % 2 * 2 + input / (kBlock / 2); }
 
@@ -48,56 +40,18 @@ struct IntegerFormat {
 
 #ifdef PLAIT_DOT_INSTRUCTIONS
   using Sums = Ints;
-  static uint32_t start_from(int32_t even, int32_t odd) { return even + odd; }
+  static Words start_from(Words even, Words odd) { return even + odd; }
   static Sums dot(Sums sum, Words weights, Words x) { return dot_bytes(sum, weights, x); }
   static Floats total(Sums sum) { return convert<Floats>(sum); }
 #else
   using Sums = Shorts;
-  static uint32_t start_from(int32_t even, int32_t odd) { return (even & 0xFFFF) | static_cast<uint32_t>(odd) << 16; }
+  static Words start_from(Words even, Words odd) { return (even & 0xFFFF) | odd << 16; }
   static Sums dot(Sums sum, Words weights, Words x) { return sum + multiply_byte_pairs(weights, x); }
   static Floats total(Sums sum) { return convert<Floats>(add_short_pairs(sum)); }
 #endif
 
-  static void prepare(Input& input, const DenseInput& x) {
-    constexpr int kHalf = kBlock / 2 / kLanes;
-    Floats peak{};
-    Floats squares{};
-    for (int i = 0; i < kHalf; ++i) {
-      const Floats a = x[i];
-      const Floats b = x[i + kHalf];
-      peak = max(max(peak, abs(a + b)), max(abs(a), abs(b)));
-      squares = fma(a, a, fma(b, b, squares));
-    }
-    squares = interleaved_sums<2>(squares);
-    const Floats least_square_scale =
-        max(peak * peak * (1 / (kLargestByte * kLargestByte)), squares * (1 / (kLargestNorm * kLargestNorm)));
-    const float scale = std::sqrt(max_lane(least_square_scale)) + kSmallestScale;
-    input.scale = scale + 0 * (squares[0] + squares[1]);  // NaN if any input is not finite.
-
-    Floats levels{};
-    for (int i = 0; i < kHalf; ++i) {
-      const Floats a = fma(x[i], splat(1 / scale), splat(kRounder));
-      const Floats b = fma(x[i + kHalf], splat(1 / scale), splat(kRounder));
-      store(&input.bytes[i * kLanes / 2], convert<Halves>((as<Words>(a) & 0xFF) | as<Words>(b) << 8));
-      levels += (a - kRounder) + (b - kRounder);
-    }
-    const auto start = convert<Ints>(interleaved_sums<2>(levels) * float{-kOffset});
-    input.start = start_from(start[0], start[1]);
-  }
-
-  /// One step's four levels for half a panel, a byte each.
-  static Words stored_levels(const DenseBlock& dense, int step, int half, Floats scale) {
-    Words bytes{};
-    for (int byte = 0; byte < 4; ++byte) {
-      const Floats level = nearest_level(dense[input_at(step, byte)][half], 1.0F / scale);
-      bytes |= (as<Words>(level + (kRounder + kOffset)) & 0xFF) << 8 * byte;
-    }
-    return bytes;
-  }
-
-  static Floats nearest_level(Floats weight, Floats inverse_scale) {
-    return round(min(max(weight * inverse_scale, splat(float{-kOffset})), splat(float{kOffset - 1})));
-  }
+  /// Multiplies the rows of `x` by `gains`, if any, and quantises them, laid out [block][row].
+  static void prepare(Input* inputs, const TensorView& x, const float* gains);
 
   template <class Format>
   static float dequantise(const typename Format::Block& block, int input, int output) {

@@ -12,16 +12,6 @@
 namespace plait::cpu::PLAIT_ISA {
 namespace {
 
-/// Makes the compiler compute `value`, and forget what it knew of it.
-template <class Vector>
-[[gnu::always_inline]] inline void opaque(Vector& value) {
-#ifdef __aarch64__
-  asm volatile("" : "+w"(value));
-#else
-  asm volatile("" : "+v"(value));
-#endif
-}
-
 /// The median time of `work(thread)` running on all threads at once.
 double median_seconds(FunctionRef<void(int64_t)> work) {
   std::array<double, 3> seconds{};
@@ -40,8 +30,7 @@ void read_streams(const std::byte* data, int64_t bytes, int64_t streams) {
     for (int64_t stream = 0; stream < streams; ++stream) {
       const std::byte* line = data + stream * length + offset;
       __builtin_prefetch(line + 2 * kKiB, 0, 2);
-      auto words = load<Words>(line);
-      opaque(words);
+      pinned(load<Words>(line));
     }
   }
 }
@@ -56,10 +45,8 @@ double peak_rate() {
     for (int64_t i = 0; i < kRounds; ++i) {
 #pragma GCC unroll 12
       for (Sum& sum : sums) {
-        opaque(operand);
-        Sum next = Format::dot(sum, operand, operand);
-        opaque(next);
-        sum = next;
+        operand = pinned(operand);
+        sum = pinned(Format::dot(sum, operand, operand));
       }
     }
   });

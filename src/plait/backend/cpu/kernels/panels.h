@@ -24,21 +24,27 @@ constexpr int kPanel = 2 * kLanes;
 template <class Vector>
 using Pair = std::array<Vector, 2>;
 
-/// A block before encoding: [input][output].
-using DenseBlock = std::array<Pair<Floats>, kBlock>;
+/// A block's worth of values in each lane.
+using Columns = std::array<Floats, kBlock>;
+
+/// A block of weights before encoding.
+using DenseBlock = Pair<Columns>;
 
 /// A block's worth of one row of activations.
 using DenseInput = std::array<Floats, kBlock / kLanes>;
 
-/// Prepares a row of `width` activations, padded with zeros, as every `stride`th element of `inputs`.
+/// Reads the first `count` of a block's inputs, and takes the rest as 0.
+[[gnu::always_inline]] inline DenseInput load_input(const float* x, int64_t count) {
+  DenseInput dense;
+#pragma GCC unroll 8
+  for (int i = 0; i < kBlock / kLanes; ++i) dense[i] = load_some(x + i * kLanes, count - i * kLanes);
+  return dense;
+}
+
+/// Prepares a row of `width` activations for a float format, as every `stride`th element of `inputs`.
 template <class Format>
 void prepare_row(typename Format::Input* inputs, int64_t stride, const float* x, int64_t width) {
-  for (int64_t k = 0; k < width; k += kBlock) {
-    DenseInput dense;
-#pragma GCC unroll 8
-    for (int i = 0; i < kBlock / kLanes; ++i) dense[i] = load_some(x + k + i * kLanes, width - k - i * kLanes);
-    Format::prepare(inputs[k / kBlock * stride], dense);
-  }
+  for (int64_t k = 0; k < width; k += kBlock, inputs += stride) Format::prepare(*inputs, load_input(x + k, width - k));
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -21,12 +21,13 @@ class Microkernel {
   template <class Vector>
   using Grid = std::array<std::array<Vector, 2 * kPanels>, kRows>;
 
-  static constexpr int kFetchesPerStep = ceil_div(sizeof(Block), Format::kSteps * kCacheLine);
+  static constexpr int kScaleBytes = Format::kQuantised ? sizeof(Words) : 0;
+  static constexpr int kStepBytes = (sizeof(Block) - kScaleBytes) / Format::kSteps;
 
   explicit Microkernel(const Tile<Format>& tile)
       : panel_stride_(tile.panel_stride),
         upcoming_(static_cast<const char*>(tile.upcoming)),
-        pace_(ceil_div(sizeof(Block) / (Format::kSteps * kFetchesPerStep), tile.sharers)) {}
+        share_(256U / static_cast<uint32_t>(tile.sharers)) {}
 
   template <class Body>
   static void for_each_sum(const Body& body) {
@@ -55,9 +56,10 @@ class Microkernel {
 
   template <class Vector>
   void add_block(Grid<Vector>& sums, const Input* x, const Block* block) {
-#pragma GCC unroll 2
+    const char* next_inputs = reinterpret_cast<const char*>(x + 2 * kRows);
     for (int step = 0; step < Format::kSteps; ++step) {
-      fetch_ahead();
+      fetch_ahead<kStepBytes>();
+      if (kRows > 6) __builtin_prefetch(next_inputs + step * (kRows * sizeof(Input) / Format::kSteps));
       unrolled<kPanels>([&](int panel) {
         const auto weights = Format::weights(block[panel * panel_stride_], step);
         unrolled<kRows>([&](int row) {
@@ -73,6 +75,7 @@ class Microkernel {
     using Sums = typename Format::Sums;
     Grid<Sums> exact;
     for_each_sum([&](int row, int vector) { exact[row][vector] = as<Sums>(splat(x[row].start)); });
+    fetch_ahead<kScaleBytes>();
     add_block(exact, x, block);
     for_each_sum([&](int row, int vector) {
       const Floats scale = Format::scales(block[vector / 2 * panel_stride_])[vector % 2] * x[row].scale;
@@ -80,18 +83,20 @@ class Microkernel {
     });
   }
 
+  /// Keeps pace with `kBytes` of weights being read.
+  template <int kBytes>
   void fetch_ahead() {
-    constexpr int kIntoL2 = 2;
-    unrolled<kFetchesPerStep>([&](int) {
-      unrolled<kPanels>(
-          [&](int panel) { __builtin_prefetch(upcoming_ + panel * panel_stride_ * sizeof(Block), 0, kIntoL2); });
-      upcoming_ += pace_;
+    constexpr int kLocality = kPanels > 1 ? 3 : 2;  // Streams go to L1. A whole panel would not fit, and goes to L2.
+    unrolled<kPanels>([&](int panel) {
+      const char* line = upcoming_ + panel * panel_stride_ * sizeof(Block);
+      unrolled<ceil_div(kBytes, kCacheLine)>([&](int i) { __builtin_prefetch(line + i * kCacheLine, 0, kLocality); });
     });
+    upcoming_ += (kBytes * share_ + 255) >> 8;
   }
 
   int64_t panel_stride_;
   const char* upcoming_;
-  int64_t pace_;
+  int64_t share_;  // Of the upcoming weights, in 256ths.
 };
 
 template <class Format, int kRows, int kPanels>

@@ -30,7 +30,7 @@ constexpr int kMaxPanels = 4;
 /// A tile with few rows leaves registers for more panels, and a core reads several streams faster than one.
 template <class Format>
 constexpr int64_t max_panels(int64_t rows) {
-  return rows > 3 ? 1 : std::min<int64_t>(kMaxPanels, Format::kMaxRows / rows);
+  return std::min<int64_t>(kMaxPanels, Format::kMaxRows / rows);
 }
 
 /// sums[r][n] = Σₖ x[r][k]·weights[k][n], in order of k.

@@ -7,6 +7,7 @@
 #endif
 
 #include <array>
+#include <cmath>
 
 #include "plait/backend/cpu/simd/types.h"
 
@@ -14,6 +15,7 @@ namespace plait::cpu::PLAIT_ISA {
 
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+inline Floats sqrt(Floats x) { return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])}; }
 
 inline bool any(Ints mask) {
   const auto halves = as<std::array<uint64_t, 2>>(mask);

@@ -41,6 +41,17 @@ template <class To, class From>
   return __builtin_convertvector(value, To);
 }
 
+/// Makes the compiler compute `value` here, in a register, and forget what it knew of it.
+template <class Vector>
+[[gnu::always_inline]] inline Vector pinned(Vector value) {
+#ifdef __aarch64__
+  asm volatile("" : "+w"(value));
+#else
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Unlike adding zero, subtracting it changes no float, so it compiles to nothing.
 [[gnu::always_inline]] inline Floats splat(float value) { return value - Floats{}; }
 [[gnu::always_inline]] inline Words splat(uint32_t value) { return value - Words{}; }

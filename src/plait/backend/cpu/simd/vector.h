@@ -3,6 +3,7 @@
 // The vector layer that kernels are written in. Each instruction set supplies these primitives:
 //
 //   max(a, b), min(a, b)        on x86, b where either is NaN
+//   sqrt(x)                     correctly rounded
 //   any(mask)                   whether a comparison holds in any lane
 //   fma(a, b, c)                a * b + c, fused where the CPU can
 //   from_f16, to_f16            IEEE half precision, rounding to nearest even
@@ -95,32 +96,22 @@ template <auto source_lane, class Vector>
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
-inline Ints lane_indices() {
-  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return Ints{kLane...};
-  }(std::make_integer_sequence<int, kLanes>{});
-}
-
-/// Combines lanes in a fixed order, until each holds the result for all those that equal it modulo `kPeriod`.
-template <int kPeriod = 1, int kDistance = kLanes / 2, class Combine>
-[[gnu::always_inline]] inline Floats reduce(Floats x, Combine combine) {
-  if constexpr (kDistance < kPeriod) {
-    return x;
+/// Combines all lanes, in a fixed order.
+template <int kDistance = kLanes / 2, class Combine>
+[[gnu::always_inline]] inline float reduce(Floats x, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return x[0];
   } else {
-    const Floats partner = shuffle<[](int lane) { return lane ^ kDistance; }>(x, x);
-    return reduce<kPeriod, kDistance / 2>(combine(x, partner), combine);
+    return reduce<kDistance / 2>(combine(x, shuffle<[](int lane) { return lane ^ kDistance; }>(x, x)), combine);
   }
 }
 
-template <int kPeriod>
-[[gnu::always_inline]] inline Floats interleaved_sums(Floats x) {
-  return reduce<kPeriod>(x, [](Floats a, Floats b) { return a + b; });
+inline float sum_lanes(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
-inline float sum_lanes(Floats x) { return interleaved_sums<1>(x)[0]; }
-
 inline float max_lane(Floats x) {
-  return reduce(x, [](Floats a, Floats b) { return max(a, b); })[0];
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
 using Square = std::array<Floats, kLanes>;
