@@ -1,0 +1,151 @@
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "plait/core/integers.h"
+#include "support/kernel_test.h"
+
+namespace plait::test {
+namespace {
+
+struct Shape {
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int64_t window;
+};
+
+constexpr float kScale = 0.3F;
+constexpr int64_t kLayer = 1;
+
+class AttentionTest : public KernelTest {
+ protected:
+  /// Caches random sequences in interleaved pages that were full of NaN.
+  void cache(DType dtype, Shape shape, const std::vector<int32_t>& lengths) {
+    shape_ = shape;
+    pages_ = {.dtype = dtype, .layers = 2, .heads = shape.kv_heads, .head_dim = shape.head_dim};
+    const int64_t page_tokens = backend().page_tokens;
+    pages_each_ = ceil_div(std::ranges::max(lengths), page_tokens);
+    memory_ = backend().allocate(pages_each_ * std::ssize(lengths) * backend().page_bytes(pages_));
+    pages_.data = static_cast<std::byte*>(std::memset(memory_.data(), 0xFF, memory_.size()));
+    sequences_.clear();
+    block_table_.clear();
+    for (const int32_t length : lengths) {
+      const int64_t first_page = std::ssize(block_table_);
+      for (int64_t page = pages_each_ - 1; page >= 0; --page) {
+        block_table_.push_back(static_cast<int32_t>(page * std::ssize(lengths) + std::ssize(sequences_)));
+      }
+      std::vector<int32_t> slots(length);
+      for (int64_t i = 0; i < length; ++i) {
+        slots[i] = static_cast<int32_t>(block_table_[first_page + i / page_tokens] * page_tokens + i % page_tokens);
+      }
+      const auto heads = [&](int64_t count) { return gaussian(length, count * shape.head_dim); };
+      Tokens& tokens =
+          sequences_.emplace_back(Tokens{heads(shape.heads), heads(shape.kv_heads), heads(shape.kv_heads)});
+      backend().store_kv({tokens.keys.view().split_last(shape.head_dim),
+                          tokens.values.view().split_last(shape.head_dim), slots, pages_, kLayer});
+    }
+  }
+
+  /// Attends from the given positions of each sequence, as one ragged batch.
+  Matrix attend(const std::vector<Interval>& positions, int threads) {
+    std::vector<BatchedSequence> batch;
+    Matrix queries(0, shape_.heads * shape_.head_dim);
+    for (int64_t i = 0; i < std::ssize(positions); ++i) {
+      batch.push_back({static_cast<int32_t>(queries.rows), static_cast<int32_t>(positions[i].size()),
+                       static_cast<int32_t>(positions[i].end), static_cast<int32_t>(i * pages_each_)});
+      const float* first = &sequences_[i].queries(positions[i].begin, 0);
+      queries.data.insert(queries.data.end(), first, first + positions[i].size() * queries.columns);
+      queries.rows += positions[i].size();
+    }
+    Matrix out(queries.rows, queries.columns, NAN);
+    backend().run({threads}, [&] {
+      backend().attention({queries.view().split_last(shape_.head_dim), pages_, kLayer, batch, block_table_, kScale,
+                           shape_.window, out.view().split_last(shape_.head_dim)});
+    });
+    return out;
+  }
+
+  void expect_float64(const float* out, int64_t sequence, int64_t position, int64_t head) const {
+    const auto& [queries, keys, values] = sequences_[sequence];
+    const int64_t width = shape_.head_dim;
+    const int64_t shared = head / (shape_.heads / shape_.kv_heads) * width;
+    const bool rounded = rounds_activations(pages_.dtype);
+    std::vector<double> sums(width);
+    std::vector<double> magnitudes(width);
+    double mass = 0;
+    for (int64_t key = position; key >= 0 && (shape_.window == 0 || key > position - shape_.window); --key) {
+      double score = 0;
+      for (int64_t i = 0; i < width; ++i) {
+        score += round_to(rounded ? DType::bf16 : DType::f32, queries(position, head * width + i)) *
+                 round_to(pages_.dtype, keys(key, shared + i));
+      }
+      const double weight = std::exp(kScale * score);
+      mass += weight;
+      for (int64_t i = 0; i < width; ++i) {
+        sums[i] += weight * round_to(pages_.dtype, values(key, shared + i));
+        magnitudes[i] += weight * std::abs(values(key, shared + i));
+      }
+    }
+    // The bf16 instruction takes the weights rounded to 8 bits.
+    const double tolerance = 2e-5 + (rounded ? 0x1p-8 : 0);
+    for (int64_t i = 0; i < width; ++i) {
+      ASSERT_NEAR(out[head * width + i], sums[i] / mass, tolerance * magnitudes[i] / mass)
+          << pages_.dtype << ", head_dim " << width << ", position " << position << ", head " << head;
+    }
+  }
+
+ private:
+  struct Tokens {
+    Matrix queries;
+    Matrix keys;
+    Matrix values;
+  };
+
+  Shape shape_{};
+  KvPages pages_;
+  Buffer memory_;
+  int64_t pages_each_ = 0;
+  std::vector<Tokens> sequences_;
+  std::vector<int32_t> block_table_;
+};
+
+TEST_P(AttentionTest, EqualsFloat64OnRaggedBatches) {
+  const std::vector<Interval> positions{{0, 1}, {0, 33}, {31, 32}, {254, 258}, {513, 514}};
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    for (const Shape shape : {Shape{1, 1, 1, 0}, Shape{2, 2, 17, 1}, Shape{6, 2, 32, 0}, Shape{13, 1, 8, 33},
+                              Shape{2, 1, 65, 257}, Shape{1, 1, KvPages::kMaxHeadDim, 5}}) {
+      cache(dtype, shape, {1, 33, 32, 258, 514});
+      const Matrix out = attend(positions, 2);
+      const float* row = out.data.data();
+      for (int64_t sequence = 0; sequence < std::ssize(positions); ++sequence) {
+        for (int64_t at = positions[sequence].begin; at < positions[sequence].end; ++at, row += out.columns) {
+          for (int64_t head = 0; head < shape.heads; ++head) {
+            ASSERT_NO_FATAL_FAILURE(expect_float64(row, sequence, at, head));
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, DecodingAndChunksHaveTheBitsOfOnePrefill) {
+  constexpr int32_t kLength = 600;
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    for (const int64_t window : {0, 270}) {
+      cache(dtype, {3, 1, 20, window}, {kLength});
+      const Matrix whole = attend({{0, kLength}}, 1);
+      for (int trial = 0; trial < 20; ++trial) {
+        const int64_t first = uniform(0, kLength - 1);
+        const int64_t end = trial % 2 == 0 ? first + 1 : std::min<int64_t>(first + uniform(2, 40), kLength);
+        const Matrix part = attend({{first, end}}, static_cast<int>(uniform(1, 3)));
+        ASSERT_TRUE(std::equal(part.data.begin(), part.data.end(), &whole.data[first * whole.columns])) << first;
+      }
+    }
+  }
+}
+
+PLAIT_ON_EVERY_PATH(AttentionTest);
+
+}  // namespace
+}  // namespace plait::test

@@ -1,0 +1,179 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <thread>
+
+#include "support/allocations.h"
+#include "support/tiny_model.h"
+
+namespace plait::test {
+namespace {
+
+class GeneratorTest : public testing::Test {
+ protected:
+  int64_t uniform(int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random_); }
+
+  TokenIds random_tokens(int64_t count, TokenIds start = {}) {
+    while (count-- > 0) start.push_back(static_cast<int32_t>(uniform(0, TinyModel::kVocabulary - 1)));
+    return start;
+  }
+
+  TinyModel model;
+
+ private:
+  std::mt19937 random_{11};
+};
+
+TEST_F(GeneratorTest, GreedyTokensAndScoresEqualFloat64) {
+  Generator generator(model.path(), {.prefill_chunk = 50});
+  TokenIds tokens = random_tokens(240);
+  const Result result = generator.submit(tokens, {.max_new_tokens = 30}).wait();
+  ASSERT_EQ(result.tokens.size(), 30U);
+  EXPECT_EQ(result.prompt_tokens, tokens);
+  tokens.insert(tokens.end(), result.tokens.begin(), result.tokens.end());
+  const auto expected = model.reference(tokens);
+  const std::vector<float> scored = generator.log_probs({tokens}).front();
+  for (size_t i = 0; i + 1 < tokens.size(); ++i) {
+    ASSERT_NEAR(scored[i], expected[i][tokens[i + 1]], 2e-4) << i;
+    if (i < 239) continue;
+    EXPECT_EQ(tokens[i + 1], std::ranges::max_element(expected[i]) - expected[i].begin());
+    EXPECT_EQ(result.log_probs[i - 239], scored[i]);
+  }
+  EXPECT_EQ(generator.log_probs({result.prompt_tokens}, {result.tokens}).front(), result.log_probs);
+}
+
+TEST_F(GeneratorTest, SameBitsWhateverTheBatchThreadsChunksAndCache) {
+  GeneratorStats seen;
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16, DType::int8, DType::int4}) {
+    const TokenIds shared = random_tokens(70);
+    std::vector<std::pair<TokenIds, GenerateOptions>> work;
+    std::vector<Result> alone;
+    for (int i = 0; i < 7; ++i) {
+      work.emplace_back(random_tokens(uniform(1, 40), i % 2 == 0 ? shared : TokenIds()),
+                        GenerateOptions{.max_new_tokens = uniform(1, 50),
+                                        .do_sample = i > 1,
+                                        .seed = i,
+                                        .num_return_sequences = i > 4 ? 3 : 1,
+                                        .repetition_penalty = 1.2F});
+      Generator fresh(model.path(), {.weight_dtype = dtype, .threads = 1, .max_batch_size = 1});
+      alone.push_back(fresh.submit(work.back().first, work.back().second).wait());
+    }
+    const int64_t token_bytes = Generator(model.path(), {.weight_dtype = dtype}).info().kv_bytes_per_token;
+    for (const int64_t cached_tokens : {160, 256, 4000}) {
+      Generator generator(model.path(), {.weight_dtype = dtype,
+                                         .kv_memory = cached_tokens * token_bytes,
+                                         .threads = uniform(1, 3),
+                                         .max_batch_size = uniform(2, 12),
+                                         .prefill_chunk = uniform(1, 130)});
+      std::vector<Request> requests;
+      requests.reserve(work.size());
+      for (const auto& [prompt, options] : work) requests.push_back(generator.submit(prompt, options));
+      for (size_t i = 0; i < work.size(); ++i) {
+        const Result result = requests[i].wait();
+        ASSERT_EQ(result.sequences.size(), alone[i].sequences.size());
+        for (size_t j = 0; j < result.sequences.size(); ++j) {
+          ASSERT_EQ(result.sequences[j].tokens, alone[i].sequences[j].tokens) << dtype;
+          ASSERT_EQ(result.sequences[j].log_probs, alone[i].sequences[j].log_probs) << dtype;
+        }
+      }
+      seen.preemptions += generator.stats().preemptions;
+      seen.reused_tokens += generator.stats().reused_tokens;
+      EXPECT_LE(generator.stats().peak_kv_bytes, cached_tokens * token_bytes);
+    }
+  }
+  EXPECT_GT(seen.preemptions, 0);
+  EXPECT_GT(seen.reused_tokens, 0);
+}
+
+TEST_F(GeneratorTest, ForkedSequencesScoreAsIfEachWereAlone) {
+  Generator generator(model.path());
+  const TokenIds prompt = random_tokens(45);
+  const Result result =
+      generator.submit(prompt, {.max_new_tokens = 25, .do_sample = true, .seed = 1, .num_return_sequences = 70}).wait();
+  EXPECT_TRUE(std::ranges::is_sorted(result.sequences, std::greater(), &Sequence::score));
+  EXPECT_NE(result.sequences.front().tokens, result.sequences.back().tokens);
+  for (const Sequence& sequence : result.sequences) {
+    ASSERT_EQ(generator.log_probs({prompt}, {sequence.tokens}).front(), sequence.log_probs);
+  }
+}
+
+TEST_F(GeneratorTest, AllocatesNothingPerToken) {
+  Generator generator(model.path(), {.threads = 1});
+  const auto allocations_for = [&](int64_t tokens) {
+    const TokenIds prompt = random_tokens(5);
+    const int64_t before = allocation_count();
+    generator.submit(prompt, {.max_new_tokens = tokens, .do_sample = true, .repetition_penalty = 1.1F}).wait();
+    return allocation_count() - before;
+  };
+  allocations_for(590);
+  const int64_t for_few = allocations_for(2);
+  EXPECT_GT(for_few, 0);
+  // The queue of requests takes a block now and then.
+  EXPECT_LE(allocations_for(500), for_few + 2);
+}
+
+TEST_F(GeneratorTest, StreamsFromManyThreadsAtOnce) {
+  Generator generator(model.path());
+  std::vector<std::jthread> callers;
+  for (int32_t caller = 0; caller < 4; ++caller) {
+    callers.emplace_back([&, caller] {
+      Request request = generator.submit({caller}, {.max_new_tokens = 40});
+      TokenIds streamed;
+      for (TokenIds piece; !(piece = request.next()).empty();)
+        streamed.insert(streamed.end(), piece.begin(), piece.end());
+      EXPECT_EQ(streamed.size(), 40U);
+      EXPECT_EQ(streamed, request.wait().tokens);
+    });
+  }
+}
+
+TEST_F(GeneratorTest, CancelsOneRequestOrAllThatRemain) {
+  auto generator = std::make_unique<Generator>(model.path(), GeneratorOptions{.max_batch_size = 1});
+  const GenerateOptions endless{.max_new_tokens = 590, .do_sample = true, .num_return_sequences = 1000};
+  Request first = generator->submit({1}, endless);
+  const Request second = generator->submit({2}, {.max_new_tokens = 3});
+  const Request third = generator->submit({3}, endless);
+  const Request fourth = generator->submit({4});
+  first.cancel();
+  EXPECT_EQ(first.wait().sequences.front().finish_reason, FinishReason::cancelled);
+  EXPECT_EQ(second.wait().finish_reason, FinishReason::length);
+  generator.reset();
+  EXPECT_TRUE(third.done());
+  EXPECT_EQ(fourth.wait().finish_reason, FinishReason::cancelled);
+}
+
+TEST_F(GeneratorTest, ARequestThatMeetsNanFailsAlone) {
+  const TokenIds prompt = random_tokens(32);
+  const GenerateOptions options{.max_new_tokens = 20, .suppress_tokens = TokenIds{100}};
+  TokenIds clean = prompt;
+  std::ranges::replace(clean, 100, 0);
+  clean.push_back(1);
+  const Result expected = Generator(model.path()).submit(clean, options).wait();
+  model.tensors.at("embed_tokens.weight").data.back() = NAN;
+  model.write_weights();
+  Generator generator(model.path());
+  TokenIds poisoned = clean;
+  poisoned.back() = 100;
+  EXPECT_TRUE(throws<Error>([&] { generator.submit(poisoned).wait(); }, "not finite"));
+  EXPECT_EQ(generator.submit(clean, options).wait().log_probs, expected.log_probs);
+}
+
+TEST_F(GeneratorTest, RefusesWhatCannotRun) {
+  Generator generator(model.path(), {.kv_memory = 100'000});
+  const auto refuses = [&](const TokenIds& prompt, const GenerateOptions& options, const std::string& words) {
+    return throws<InvalidArgument>([&] { generator.submit(prompt, options); }, words);
+  };
+  EXPECT_TRUE(refuses({}, {}, "empty"));
+  EXPECT_TRUE(refuses({-1}, {}, "outside the vocabulary"));
+  EXPECT_TRUE(refuses({1}, {.suppress_tokens = TokenIds{101}}, "outside the vocabulary"));
+  EXPECT_TRUE(refuses(TokenIds(600), {}, "600 positions"));
+  EXPECT_TRUE(refuses({1}, {.max_new_tokens = 500}, "KV cache"));
+  EXPECT_TRUE(refuses({1}, {.top_p = 1.5F}, "top_p"));
+  EXPECT_TRUE(refuses({1}, {.do_sample = true, .temperature = 0.0F}, "temperature"));
+  EXPECT_TRUE(refuses({1}, {.stop_strings = std::vector<std::string>{"x"}}, "token_bytes"));
+}
+
+}  // namespace
+}  // namespace plait::test

@@ -1,0 +1,225 @@
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "support/kernel_test.h"
+
+namespace plait::test {
+namespace {
+
+constexpr std::array kWeightTypes{DType::f32, DType::bf16, DType::f16, DType::int8, DType::int4};
+constexpr int64_t kQuantisedBlock = 32;
+
+double activate(Activation activation, double x) {
+  switch (activation) {
+    case Activation::relu: return std::max(x, 0.0);
+    case Activation::silu: return x / (1 + std::exp(-x));
+    case Activation::gelu: return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
+    case Activation::gelu_tanh:
+      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+    case Activation::fast_gelu: return x / (1 + std::exp(-1.702 * x));
+    default: return x;
+  }
+}
+
+class MatmulTest : public KernelTest {
+ protected:
+  PackedMatrix pack(DType dtype, const TensorView& weights, const TensorView& up = {}) {
+    PackedMatrix matrix{.dtype = dtype, .outputs = weights.shape[0], .inputs = weights.shape[1], .gated = bool(up)};
+    matrix.data = memory_.emplace_back(backend().allocate(backend().packed_bytes(matrix))).data();
+    for (int64_t first = 0; first < matrix.outputs; first += PackedMatrix::kPackAlignment) {
+      const int64_t count = std::min(PackedMatrix::kPackAlignment, matrix.outputs - first);
+      backend().pack({matrix, first, weights.slice(0, first, count), up ? up.slice(0, first, count) : up});
+    }
+    return matrix;
+  }
+
+  static Matrix unpack(const PackedMatrix& matrix) {
+    std::vector<int32_t> ids(matrix.outputs);
+    std::iota(ids.begin(), ids.end(), 0);
+    Matrix out(matrix.outputs, matrix.inputs);
+    backend().embed({.table = matrix, .ids = ids, .out = out.view()});
+    return out;
+  }
+
+  static Matrix multiply(const TensorView& x, const PackedMatrix& weights, int threads = 1) {
+    Matrix out(x.shape[0], weights.outputs, NAN);
+    backend().run({threads}, [&] { backend().matmul({.x = x, .weights = weights, .out = out.view()}); });
+    return out;
+  }
+
+  void expect_float64_product(DType dtype, Matrix x, Matrix weights) {
+    SCOPED_TRACE(testing::Message() << dtype << ' ' << x.rows << 'x' << x.columns << 'x' << weights.rows);
+    // An identity matrix below quantised weights shows how the activations were rounded.
+    const int64_t identity = weights.rows;
+    if (!is_float(dtype)) {
+      weights.rows += x.columns;
+      weights.data.resize(weights.rows * weights.columns);
+      for (int64_t k = 0; k < x.columns; ++k) weights(identity + k, k) = 1;
+    }
+    const PackedMatrix packed = pack(dtype, weights.view());
+    const Matrix out = multiply(x.view(), packed, 2);
+    const Matrix w = unpack(packed);
+    Matrix rounded = x;
+    for (int64_t i = 0; i < std::ssize(x.data); ++i) {
+      const int64_t k = i % x.columns;
+      if (rounds_activations(dtype)) rounded.data[i] = static_cast<float>(round_to(dtype, x.data[i]));
+      if (is_float(dtype)) continue;
+      rounded.data[i] = out(i / x.columns, identity + k) / w(identity + k, k);
+      activation_error += std::pow(rounded.data[i] - x.data[i], 2);
+      activation_power += std::pow(x.data[i], 2);
+    }
+    for (int64_t row = 0; row < x.rows; ++row) {
+      for (int64_t output = 0; output < w.rows; ++output) {
+        double sum = 0;
+        double magnitude = 0;
+        for (int64_t k = 0; k < w.columns; ++k) {
+          const double term = double{rounded(row, k)} * w(output, k);
+          sum += term;
+          magnitude += std::abs(term);
+        }
+        ASSERT_NEAR(out(row, output), sum, 1e-6 * magnitude) << "row " << row << ", output " << output;
+      }
+    }
+  }
+
+  double activation_error = 0;
+  double activation_power = 0;
+
+ private:
+  std::vector<Buffer> memory_;
+};
+
+TEST_P(MatmulTest, FloatWeightsRoundToNearestEven) {
+  Matrix weights = gaussian(37, 70);
+  for (float& value : weights.data) value = std::ldexp(value, static_cast<int>(uniform(-28, 18)));
+  const std::array edges{1 + 0x1p-8F, 1 + 0x3p-8F, 1 + 0x1p-11F, 1 + 0x3p-11F, 0x1p-25F, 0x3p-25F, 65519.F, -65520.F};
+  std::ranges::copy(edges, weights.data.begin());
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    const Matrix stored = unpack(pack(dtype, weights.view()));
+    for (size_t i = 0; i < stored.data.size(); ++i) ASSERT_EQ(stored.data[i], round_to(dtype, weights.data[i])) << i;
+  }
+}
+
+TEST_P(MatmulTest, QuantisedWeightsStayClose) {
+  Matrix weights = gaussian(70, 330);
+  // int4 has to beat the 0.086 of simply putting each block's extreme weight at level -8.
+  for (const auto& [dtype, most] : {std::pair{DType::int8, 0.008}, std::pair{DType::int4, 0.085}}) {
+    const Matrix stored = unpack(pack(dtype, weights.view()));
+    double squares = 0;
+    for (size_t i = 0; i < stored.data.size(); ++i) squares += std::pow(stored.data[i] - weights.data[i], 2);
+    EXPECT_LT(std::sqrt(squares / static_cast<double>(stored.data.size())), most) << dtype;
+  }
+}
+
+TEST_P(MatmulTest, ALoudInputDoesNotDrownItsNeighbours) {
+  Matrix weights = gaussian(64, 640);
+  for (int64_t row = 0; row < 64; ++row) weights(row, 0) *= 30;
+  const Matrix stored = unpack(pack(DType::int4, weights.view()));
+  double squares = 0;
+  for (int64_t row = 0; row < 64; ++row) squares += std::pow(stored(row, 1) - weights(row, 1), 2);
+  EXPECT_LT(std::sqrt(squares / 64), 0.12);
+}
+
+TEST_P(MatmulTest, PacksTransposedSourcesAlike) {
+  Matrix weights = gaussian(45, 67);
+  Matrix transposed(67, 45);
+  for (int64_t i = 0; i < std::ssize(weights.data); ++i) transposed(i % 67, i / 67) = weights.data[i];
+  for (const DType dtype : kWeightTypes) {
+    EXPECT_EQ(unpack(pack(dtype, transposed.view().transposed())).data, unpack(pack(dtype, weights.view())).data);
+  }
+}
+
+TEST_P(MatmulTest, EqualsFloat64AroundTileEdges) {
+  constexpr std::array kEdges{1, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 97, 290};
+  const auto edge = [&] { return kEdges[uniform(0, kEdges.size() - 1)]; };
+  for (const DType dtype : kWeightTypes) {
+    for (const int rows : {1, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25}) {
+      const int64_t inputs = edge();
+      expect_float64_product(dtype, gaussian(rows, inputs), gaussian(edge(), inputs));
+    }
+    for (const int rows : {1, 2, 3}) expect_float64_product(dtype, gaussian(rows, 40), gaussian(290, 40));
+  }
+  EXPECT_LT(std::sqrt(activation_error / activation_power), 0.01);
+}
+
+TEST_P(MatmulTest, IntegerSumsSurviveTheWorstInputs) {
+  // Rows that equal the weights meet the Cauchy-Schwarz bound, and equal pairs come closest to saturating.
+  Matrix worst = gaussian(128, kQuantisedBlock);
+  for (int64_t row = 0; row < 96; ++row) {
+    // The first 32 are all ±1, so that every input gets the same gain.
+    const int64_t pairs = row < 32 ? 16 : row / 2 % 16 + 1;
+    for (int64_t k = 0; k < kQuantisedBlock; ++k) worst(row, k) = k % 16 >= pairs ? 0.0F : row % 2 == 0 ? 1.0F : -1.0F;
+  }
+  for (const DType dtype : {DType::int8, DType::int4}) expect_float64_product(dtype, worst, worst);
+}
+
+TEST_P(MatmulTest, FusesBiasActivationGateAndResidual) {
+  constexpr int64_t kRows = 14;
+  constexpr int64_t kOutputs = 53;
+  Matrix x = gaussian(kRows, 20);
+  Matrix gate = gaussian(kOutputs, 20);
+  // Weights whose squares add up exactly, and to the same in both, are quantised alike packed apart or together.
+  for (float& value : gate.data) value = std::round(32 * value) / 32;
+  Matrix up = gate;
+  for (float& value : up.data) value *= uniform(0, 1) == 0 ? -1.0F : 1.0F;
+  Matrix bias = gaussian(2, kOutputs);
+  bias(0, 0) = 200;
+  bias(0, 1) = -200;
+  for (const DType dtype : kWeightTypes) {
+    const Matrix gate_sums = multiply(x.view(), pack(dtype, gate.view()));
+    const Matrix up_sums = multiply(x.view(), pack(dtype, up.view()));
+    for (int variant = 0; variant < 12; ++variant) {
+      const auto activation = static_cast<Activation>(variant / 2);
+      const bool gated = variant % 2 == 1;
+      const Matrix residual = gaussian(kRows, kOutputs);
+      Matrix out = residual;
+      const PackedMatrix packed = pack(dtype, gate.view(), gated ? up.view() : TensorView());
+      backend().matmul({x.view(), packed, bias.view(), activation, out.view(), out.view()});
+      for (int64_t i = 0; i < kRows * kOutputs; ++i) {
+        const double factor = gated ? up_sums.data[i] + bias(1, i % kOutputs) : 1;
+        const double y = activate(activation, gate_sums.data[i] + bias(0, i % kOutputs)) * factor;
+        ASSERT_NEAR(out.data[i], y + residual.data[i], 1e-6 * (1 + std::abs(factor) + std::abs(y))) << variant;
+      }
+    }
+  }
+}
+
+TEST_P(MatmulTest, RowsHaveTheSameBitsHoweverTheyAreBlocked) {
+  // Enough rows for several bands, long enough to be summed in several runs.
+  Matrix x = gaussian(140, 7000);
+  Matrix weights = gaussian(33, 7000);
+  for (const DType dtype : kWeightTypes) {
+    const PackedMatrix packed = pack(dtype, weights.view());
+    const Matrix together = multiply(x.view(), packed, 3);
+    for (int64_t first = 0, count = 1; first + count <= x.rows; first += 4 * count++) {
+      const Matrix few = multiply(x.view().slice(0, first, count), packed);
+      ASSERT_TRUE(std::equal(few.data.begin(), few.data.end(), &together.data[first * 33])) << dtype << ' ' << first;
+    }
+  }
+}
+
+TEST_P(MatmulTest, NanReachesOnlyItsOwnRowAndOutput) {
+  for (const DType dtype : kWeightTypes) {
+    Matrix x = gaussian(3, 50);
+    Matrix weights = gaussian(5, 50);
+    x(1, uniform(0, 49)) = weights(2, uniform(0, 49)) = NAN;
+    const Matrix out = multiply(x.view(), pack(dtype, weights.view()));
+    for (int i = 0; i < 15; ++i) EXPECT_EQ(std::isnan(out.data[i]), i / 5 == 1 || i % 5 == 2) << dtype << ' ' << i;
+  }
+}
+
+TEST_P(MatmulTest, ZerosGiveZerosAndNoRowsGiveNothing) {
+  for (const DType dtype : kWeightTypes) {
+    const PackedMatrix zeros = pack(dtype, Matrix(4, 40).view());
+    EXPECT_EQ(multiply(Matrix(2, 40).view(), zeros).data, std::vector<float>(8));
+    EXPECT_EQ(unpack(zeros).data, std::vector<float>(160));
+    EXPECT_TRUE(multiply(Matrix(0, 40).view(), zeros).data.empty());
+  }
+}
+
+PLAIT_ON_EVERY_PATH(MatmulTest);
+
+}  // namespace
+}  // namespace plait::test

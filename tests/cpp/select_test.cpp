@@ -1,0 +1,113 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "support/kernel_test.h"
+
+namespace plait::test {
+namespace {
+
+using Kind = ScoreEdit::Kind;
+using Rule = Selection::Rule;
+
+/// Each token's probability under sampling, found by sorting.
+std::vector<double> distribution(const std::vector<float>& logits, const Selection& selection) {
+  std::vector<size_t> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](size_t a, size_t b) { return logits[a] > logits[b]; });
+  const size_t k = selection.top_k == 0 ? order.size() : std::min<size_t>(selection.top_k, order.size());
+  std::vector<double> p(logits.size());
+  for (const size_t token : order) {
+    if (logits[token] < logits[order[k - 1]]) break;
+    p[token] = std::exp((double{logits[token]} - logits[order[0]]) / selection.temperature);
+  }
+  const double goal = selection.top_p * std::accumulate(p.begin(), p.end(), 0.0);
+  double kept = 0;
+  for (const size_t token : order) {
+    if ((selection.top_p < 1 && kept > 0 && kept >= goal) || p[token] < selection.min_p) p[token] = 0;
+    kept += p[token];
+  }
+  for (double& each : p) each /= kept;
+  return p;
+}
+
+class SelectTest : public KernelTest {
+ protected:
+  static Choice select(std::vector<float> logits, Selection selection, const std::vector<ScoreEdit>& edits = {}) {
+    selection.edits = static_cast<int32_t>(edits.size());
+    Choice choice{};
+    backend().select({TensorView::contiguous(logits.data(), DType::f32, {1, std::ssize(logits)}),
+                      {&selection, 1},
+                      edits,
+                      {&choice, 1}});
+    return choice;
+  }
+};
+
+TEST_P(SelectTest, GreedyTakesTheFirstBestAndReportsItsProbability) {
+  for (const int64_t size : {1, 3, 15, 16, 17, 1025, 50'257}) {
+    std::vector<float> logits = gaussian(1, size, 4).data;
+    logits.back() = std::ranges::max(logits);
+    const auto best = std::ranges::max_element(logits) - logits.begin();
+    const std::vector<double> p = distribution(logits, {});
+    EXPECT_EQ(select(logits, {}).token, best);
+    EXPECT_NEAR(select(logits, {}).log_prob, std::log(p[best]), 1e-6);
+    EXPECT_NEAR(select(logits, {.rule = Rule::given}).log_prob, std::log(p[0]), 4e-6);
+  }
+}
+
+TEST_P(SelectTest, SamplingInvertsTheFilteredDistribution) {
+  const auto pick = [&]<class T>(std::initializer_list<T> choices) {
+    return choices.begin()[uniform(0, std::ssize(choices) - 1)];
+  };
+  for (int trial = 0; trial < 150; ++trial) {
+    std::vector<float> logits = gaussian(1, pick({1, 7, 33, 257, 2000}), 3).data;
+    if (trial % 3 == 0) {
+      for (float& logit : logits) logit = std::round(logit);  // Ties.
+    }
+    Selection selection{.rule = Rule::sample,
+                        .renormalise = true,
+                        .temperature = pick({0.3F, 1.0F, 2.5F}),
+                        .top_k = pick({0, 1, 5, 50, 5000}),
+                        .top_p = pick({0.0F, 0.31F, 0.93F, 1.0F, 1.0F}),
+                        .min_p = pick({0.0F, 0.0F, 0.07F, 1.0F})};
+    const std::vector<double> p = distribution(logits, selection);
+    double before = 0;
+    for (int64_t token = 0; token < std::ssize(p); before += p[token++]) {
+      if (p[token] < 0.004) continue;
+      selection.draw = before + p[token] / 2;
+      const Choice choice = select(logits, selection);
+      ASSERT_EQ(choice.token, token) << "trial " << trial;
+      ASSERT_NEAR(choice.log_prob, std::log(p[token]), 1e-5) << "trial " << trial;
+    }
+    for (const double extreme : {0.0, 1 - 0x1p-53}) {
+      selection.draw = extreme;
+      ASSERT_GT(p[select(logits, selection).token], 0) << "trial " << trial;
+    }
+  }
+}
+
+TEST_P(SelectTest, AppliesEditsInOrder) {
+  const std::vector<float> logits{-1, 4, 3, -2};
+  EXPECT_EQ(select(logits, {}, {{1, Kind::penalise, 2}}).token, 2);
+  EXPECT_EQ(select(logits, {}, {{1, Kind::add, 3}, {1, Kind::penalise, 2}}).token, 1);
+  EXPECT_EQ(select({-1, -1.5F}, {}, {{0, Kind::penalise, 2}}).token, 1);
+  EXPECT_EQ(select(logits, {}, {{1, Kind::add, -INFINITY}, {1, Kind::add, INFINITY}}).token, 2);
+  EXPECT_EQ(select(logits, {.rule = Rule::sample}, {{3, Kind::add, INFINITY}}).token, 3);
+
+  const std::vector<ScoreEdit> forced{{0, Kind::ban_all, 0}, {3, Kind::set, 0}};
+  EXPECT_NEAR(select(logits, {}, forced).log_prob, std::log(distribution(logits, {})[3]), 1e-6);
+  EXPECT_EQ(select(logits, {.renormalise = true}, forced).log_prob, 0);
+  EXPECT_EQ(select(logits, {.rule = Rule::sample, .top_k = 3}, forced).token, 3);
+}
+
+TEST_P(SelectTest, ReportsScoresThatAllowNoChoice) {
+  EXPECT_EQ(select({1, NAN, 2}, {}).token, Choice::kNotFinite);
+  EXPECT_EQ(select({1, INFINITY, 2}, {}).token, Choice::kNotFinite);
+  EXPECT_EQ(select({1, 2}, {}, {{0, Kind::ban_all, 0}}).token, Choice::kAllBanned);
+}
+
+PLAIT_ON_EVERY_PATH(SelectTest);
+
+}  // namespace
+}  // namespace plait::test

@@ -1,0 +1,38 @@
+#pragma once
+
+// Forced into one more build of the kernels, this lets any AVX-512 CPU check the avx512_bf16 path. It spells out that
+// path's two extra instructions as Intel's manual defines them.
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace emulated {
+
+using Ints [[gnu::vector_size(64)]] = int32_t;
+using Words [[gnu::vector_size(64)]] = uint32_t;
+
+inline __m512 vdpbf16ps(__m512 sum, __m512bh first, __m512bh second) {
+  const auto a = __builtin_bit_cast(Words, first);
+  const auto b = __builtin_bit_cast(Words, second);
+  sum = _mm512_fmadd_ps(__builtin_bit_cast(__m512, a & 0xFFFF0000), __builtin_bit_cast(__m512, b & 0xFFFF0000), sum);
+  return _mm512_fmadd_ps(__builtin_bit_cast(__m512, a << 16), __builtin_bit_cast(__m512, b << 16), sum);
+}
+
+inline __m512i vpdpbusd(__m512i sum, __m512i unsigned_bytes, __m512i signed_bytes) {
+  auto total = __builtin_bit_cast(Ints, sum);
+  for (int shift = 0; shift < 32; shift += 8) {
+    const Words u = __builtin_bit_cast(Words, unsigned_bytes) >> shift & 0xFF;
+    const Ints s = __builtin_bit_cast(Ints, __builtin_bit_cast(Words, signed_bytes) << (24 - shift)) >> 24;
+    total += __builtin_bit_cast(Ints, u) * s;
+  }
+  return __builtin_bit_cast(__m512i, total);
+}
+
+}  // namespace emulated
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#define __AVX512BF16__ 1
+#define _mm512_dpbf16_ps emulated::vdpbf16ps
+#define _mm512_dpbusd_epi32 emulated::vpdpbusd
+// NOLINTEND(bugprone-reserved-identifier)

@@ -1,0 +1,43 @@
+#include "kernel_test.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "plait/backend/cpu/dispatch.h"
+
+namespace plait::cpu::emulated_dots {
+extern const Backend kBackend;
+}
+
+namespace plait::test {
+
+double round_to(DType dtype, double value) {
+  if (dtype == DType::f32 || value == 0 || !std::isfinite(value)) return static_cast<float>(value);
+  const bool half = dtype == DType::f16;
+  const double spacing = std::ldexp(1.0, std::max(std::ilogb(value), half ? -14 : -126) - (half ? 10 : 7));
+  const double rounded = std::nearbyint(value / spacing) * spacing;
+  return half && std::abs(rounded) > 65504 ? rounded * HUGE_VAL : rounded;
+}
+
+bool KernelTest::rounds_activations(DType dtype) {
+  return dtype == DType::bf16 && (backend().name == "avx512_bf16" || backend().name == "emulated_dots");
+}
+
+Matrix KernelTest::gaussian(int64_t rows, int64_t columns, float deviation) {
+  Matrix matrix(rows, columns);
+  std::normal_distribution<float> normal(0, deviation);
+  for (float& value : matrix.data) value = normal(random_);
+  return matrix;
+}
+
+int64_t KernelTest::uniform(int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random_); }
+
+std::vector<const Backend*> paths_under_test() {
+  std::vector<const Backend*> paths = cpu::runnable_paths();
+#ifdef __x86_64__
+  if (paths.back()->name == "avx512") paths.push_back(&cpu::emulated_dots::kBackend);
+#endif
+  return paths;
+}
+
+}  // namespace plait::test
