@@ -1,0 +1,47 @@
+"""Runs clang-tidy on each C++ source once, in parallel: `python scripts/tidy.py BUILD_FOLDER`."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def chosen_commands(build: Path) -> list[dict[str, str]]:
+    """Kernels are compiled for every instruction set. One covers them all, but for the headers that differ."""
+
+    def wanted(entry: dict[str, str]) -> bool:
+        if "-DPLAIT_ISA=" not in entry["command"]:
+            return not Path(entry["file"]).is_relative_to(ROOT / ".venv")
+        return "-DPLAIT_ISA=generic " in entry["command"] or Path(entry["file"]).name == "quantise.cpp"
+
+    example = str(ROOT / "examples/generate.cpp")
+    return [
+        *filter(wanted, json.loads((build / "compile_commands.json").read_text())),
+        {"directory": str(ROOT), "file": example, "command": f"c++ -std=c++20 -Isrc -c {example}"},
+    ]
+
+
+def main() -> int:
+    build = Path(sys.argv[1])
+    commands = chosen_commands(build)
+    (build / "tidy").mkdir(exist_ok=True)
+    (build / "tidy/compile_commands.json").write_text(json.dumps(commands))
+
+    def passes(file: str) -> bool:
+        run = subprocess.run(["clang-tidy", "--quiet", "-p", build / "tidy", file], capture_output=True, text=True)
+        if run.returncode != 0:
+            print(run.stdout or run.stderr, flush=True)
+        return run.returncode == 0
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        outcomes = list(pool.map(passes, sorted({entry["file"] for entry in commands})))
+    print(f"clang-tidy: {sum(outcomes)} of {len(outcomes)} files are clean")
+    return 0 if all(outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
