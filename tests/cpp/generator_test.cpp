@@ -116,9 +116,9 @@ TEST_F(GeneratorTest, AllocatesNothingPerToken) {
 
 TEST_F(GeneratorTest, StreamsFromManyThreadsAtOnce) {
   Generator generator(model.path());
-  std::vector<std::jthread> callers;
+  std::vector<std::jthread> callers(4);
   for (int32_t caller = 0; caller < 4; ++caller) {
-    callers.emplace_back([&, caller] {
+    callers[caller] = std::jthread([&, caller] {
       Request request = generator.submit({caller}, {.max_new_tokens = 40});
       TokenIds streamed;
       for (TokenIds piece; !(piece = request.next()).empty();)

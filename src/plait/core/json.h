@@ -40,7 +40,7 @@ class Json {
   T as() const;
 
   template <class T>
-  T value_or(T fallback) const {
+  T value_or(const T& fallback) const {
     return *this ? as<T>() : fallback;
   }
 

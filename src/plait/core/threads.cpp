@@ -1,6 +1,5 @@
 #include "plait/core/threads.h"
 
-#include <omp.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -127,8 +126,10 @@ void with_threads(int threads, FunctionRef<void()> body) {
   }
   Team team(threads);
   std::exception_ptr failure;
+  std::atomic<int> members = 1;
+  const auto caller = std::this_thread::get_id();
 #pragma omp parallel num_threads(threads)
-  if (const int member = omp_get_thread_num(); member == 0) {
+  if (std::this_thread::get_id() == caller) {
     const ScopedRole leader({.leads = &team});
     try {
       body();
@@ -138,7 +139,7 @@ void with_threads(int threads, FunctionRef<void()> body) {
     team.dismiss();
   } else {
     const ScopedRole alone({.alone = true});
-    team.serve(member);
+    team.serve(members++);
   }
   if (failure) std::rethrow_exception(failure);
 }

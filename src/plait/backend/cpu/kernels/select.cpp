@@ -136,8 +136,9 @@ class Candidates {
     const double total = mass();
     double left = fraction * total;
     int64_t chosen = 0;
-    for (int64_t i = 0; i < count_ && left >= 0; left -= values_[i++]) {
+    for (int64_t i = 0; i < count_ && left >= 0; ++i) {
       if (values_[i] > 0) chosen = i;
+      left -= values_[i];
     }
     return {tokens_[chosen], static_cast<float>(std::log(values_[chosen] / total))};
   }

@@ -9,6 +9,7 @@
 namespace plait::cpu::PLAIT_ISA {
 
 // constinit: nothing compiled for this instruction set may run before the CPU has been checked.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 extern constinit const Backend kBackend{
     .name = PLAIT_ISA_NAME,
     .device = Device::cpu,
