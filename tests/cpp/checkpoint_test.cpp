@@ -79,6 +79,15 @@ TEST(Checkpoint, AnyChangeToItsTextLoadsOrIsACheckpointError) {
   }
 }
 
+TEST(Checkpoint, NamesATensorThatTheConfigHasNoPlaceFor) {
+  for (const char* name : {"layers.2.input_layernorm.weight", "layers.0.self_attn.o_proj.bias", "lm_head.bias"}) {
+    TinyModel model;
+    model.tensors[name] = model.tensors.at("norm.weight");
+    model.write_weights();
+    EXPECT_TRUE(throws<CheckpointError>([&] { Generator{model.path()}; }, name));
+  }
+}
+
 TEST(Checkpoint, NamesAMissingTensor) {
   TinyModel model;
   model.tensors.erase("layers.1.mlp.up_proj.weight");

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from huggingface_hub import snapshot_download
 
@@ -48,3 +50,8 @@ def hub_model():
         return name
 
     return require
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C and passes that on, but some tests need to send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -86,3 +86,11 @@ def test_dropping_the_iterator_cancels_its_requests(generator):
     wait_until(lambda: generator.stats().steps > 0)
     del results
     assert_idle(generator)
+
+
+def test_a_prompt_that_fails_while_generating_loses_no_other(generator):
+    # Only 5 and 6 may come, and the second prompt has used up both.
+    options = {"suppress_tokens": [id for id in range(VOCAB_SIZE) if id not in (5, 6)], "no_repeat_ngram_size": 1}
+    first, failure, last = generator.map([[5], [5, 6], [6]], on_error="return", max_new_tokens=1, **options)
+    assert (first.tokens, last.tokens) == ([6], [5])
+    assert isinstance(failure, ValueError)

@@ -16,7 +16,7 @@ from plait.cli._lines import Line, count_lines, open_input, open_output, read_li
 from plait.cli._terminal import progress_bar, report
 from plait.generate import Generator, Options, Prompt
 
-_LENGTH, _SAMPLING, _SCORES = "Length", "Sampling", "Scores"
+_LENGTH, _SAMPLING, _SCORES = "Length", "Sampling (with --do-sample, or a model that samples)", "Scores"
 _JSON_FLAGS = {"bad_words_ids", "sequence_bias", "chat_template_kwargs"}
 
 
@@ -114,6 +114,8 @@ def generate(
     else:
         arguments = [Line(f"prompt {number}", text) for number, text in enumerate(prompts or [], 1)]
         typed = source is not None and source.isatty()
+        if typed:
+            report("Type a prompt on each line, and Ctrl-D to end.")
         answers = answer_lines(generator, read_lines(source) if source else arguments, to_prompt, options)
         with closing(answers), open_output(output) as file:
             wanted = sys.stderr.isatty() and not (typed or file.isatty())  # a bar would cross the text on the screen

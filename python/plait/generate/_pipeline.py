@@ -49,7 +49,7 @@ class Pipeline:
             self._changed.notify()
         try:
             return head.result() if isinstance(head, Request) else head
-        except Error as error:
+        except _PROMPT_ERRORS as error:
             return error
 
     def _feed(self) -> None:
@@ -65,14 +65,16 @@ class Pipeline:
 
     def _start(self, prompt: Prompt) -> bool:
         """Submit one prompt, then wait for room for the next. False once nobody wants the results."""
+        outcome: Request | Exception
+        try:
+            outcome = self._submit(prompt)
+        except _PROMPT_ERRORS as error:
+            # Without its traceback and context, it does not keep a huge prompt alive.
+            error.__context__ = None
+            outcome = error.with_traceback(None)
         with self._changed:
-            if not self._closed:
-                try:
-                    self._pending.append(self._submit(prompt))
-                except _PROMPT_ERRORS as error:
-                    # Without its traceback and context, it does not keep a huge prompt alive.
-                    error.__context__ = None
-                    self._pending.append(error.with_traceback(None))
+            if not self._closed:  # or else dropping the request cancels it
+                self._pending.append(outcome)
                 self._changed.notify()
                 self._changed.wait_for(lambda: self._closed or len(self._pending) < self._window)
             return not self._closed

@@ -64,6 +64,7 @@ void load_vocabulary(Decoder& decoder, Weights& weights, const std::string& embe
     decoder.token_embeddings = load(embeddings);
     decoder.head = load("lm_head");
   }
+  weights.require_all_used("lm_head.");
 }
 
 Windows::Windows(const Json& config, bool enabled, int64_t first_windowed) : first_windowed_(first_windowed) {

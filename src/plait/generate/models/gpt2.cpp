@@ -31,6 +31,7 @@ Decoder describe_gpt2(const Json& config, Weights& weights) {
   weights.allow_prefix("transformer.");
   for (int64_t index = 0; index < layers; ++index) {
     const std::string layer = concat("h.", index, '.');
+    weights.ignore(layer + "attn.bias");  // The causal mask.
     decoder.layers.push_back({
         .attention_norm = norm(layer + "ln_1"),
         .attention = {.qkv = weights.transposed_linear({layer + "attn.c_attn", 3 * width}, width),
@@ -42,6 +43,7 @@ Decoder describe_gpt2(const Json& config, Weights& weights) {
                          .down = weights.transposed_linear({layer + "mlp.c_proj", width}, inner)},
     });
   }
+  weights.require_all_used("h.");
   decoder.final_norm = norm("ln_f");
   decoder.position_embeddings = weights.position_table({"wpe", positions}, width);
   load_vocabulary(decoder, weights, "wte", config["tie_word_embeddings"].value_or(true));

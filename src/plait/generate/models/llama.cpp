@@ -60,6 +60,7 @@ Decoder describe_llama_variant(const Json& config, Weights& weights, const Llama
                               .feed_forward_norm = norm(layer + "post_attention_layernorm", width),
                               .feed_forward = feed_forward(layer + "mlp.")});
   }
+  weights.require_all_used("layers.");
   decoder.final_norm = norm("norm", width);
   load_vocabulary(decoder, weights, "embed_tokens", config["tie_word_embeddings"].value_or(false));
   return decoder;

@@ -25,17 +25,27 @@ void read_in_parallel(const StoredTensor& tensor, int64_t offset, int64_t bytes,
 
 }  // namespace
 
-const StoredTensor& Weights::find(const std::string& name, const std::vector<int64_t>& shape) const {
+const StoredTensor& Weights::find(const std::string& name, const std::vector<int64_t>& shape) {
   require<CheckpointError>(has(name), "the checkpoint lacks the tensor ", prefix_, name);
   const auto& [stored_name, tensor] = *stored_.find(stored_.contains(prefix_ + name) ? prefix_ + name : name);
   require<CheckpointError>(tensor.dtype.has_value(), "tensor ", stored_name, " must be F32, BF16 or F16, got ",
                            tensor.type_name);
   require<CheckpointError>(tensor.shape == shape, "tensor ", stored_name, " has shape [", join(tensor.shape),
                            "], but config.json implies [", join(shape), "]");
+  used_.insert(stored_name);
   return tensor;
 }
 
-Weights::Stack Weights::find_matrices(std::span<const Part> parts, int64_t inputs) const {
+void Weights::require_all_used(const std::string& start) const {
+  for (const auto& [name, tensor] : stored_) {
+    const bool expected = !(name.starts_with(start) || name.starts_with(prefix_ + start)) ||
+                          !(name.ends_with(".weight") || name.ends_with(".bias"));
+    require<CheckpointError>(expected || used_.contains(name), "the checkpoint holds the tensor ", name,
+                             ", which has no place in the model that config.json describes");
+  }
+}
+
+Weights::Stack Weights::find_matrices(std::span<const Part> parts, int64_t inputs) {
   Stack stack;
   for (const Part& part : parts) {
     stack.push_back(&find(part.name + ".weight", {part.outputs, inputs}));

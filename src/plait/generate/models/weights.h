@@ -3,6 +3,7 @@
 #include <functional>
 #include <initializer_list>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -51,6 +52,11 @@ class Weights {
   TensorView vector(const std::string& name, int64_t size);
   TensorView constant(std::vector<float> values);
 
+  /// Notes that a tensor which looks like a parameter is not one.
+  void ignore(const std::string& name) { used_.insert({name, prefix_ + name}); }
+  /// Throws if a weight or bias whose name starts so has not been asked for: config.json describes another model.
+  void require_all_used(const std::string& start) const;
+
   int64_t bytes() const { return bytes_; }
   /// The type of the layers' weights in the file.
   DType stored_dtype() const { return stored_dtype_; }
@@ -58,8 +64,8 @@ class Weights {
  private:
   using Stack = std::vector<const StoredTensor*>;
 
-  const StoredTensor& find(const std::string& name, const std::vector<int64_t>& shape) const;
-  Stack find_matrices(std::span<const Part> parts, int64_t inputs) const;
+  const StoredTensor& find(const std::string& name, const std::vector<int64_t>& shape);
+  Stack find_matrices(std::span<const Part> parts, int64_t inputs);
   PackedMatrix place(PackedMatrix matrix);
   std::byte* place(int64_t bytes);
   PackedMatrix pack(const Stack& weights, const Stack& up, DType dtype);
@@ -72,6 +78,7 @@ class Weights {
   std::byte* arena_;
   std::function<void(int64_t)> on_progress_;
   std::string prefix_;
+  std::set<std::string> used_;
   int64_t bytes_ = 0;
   DType stored_dtype_ = DType::f32;
   Buffer staging_;

@@ -40,7 +40,9 @@ void check_numbers(const GenerateOptions& options) {
   positive("repetition_penalty", options.repetition_penalty);
   positive("encoder_repetition_penalty", options.encoder_repetition_penalty);
   // Many callers spell greedy search as a temperature of 0.
-  if (options.do_sample == true || options.temperature != 0.0F) positive("temperature", options.temperature);
+  require(options.do_sample != true || options.temperature != 0.0F,
+          "temperature must be above 0 when sampling; for greedy search, turn do_sample off");
+  if (options.temperature != 0.0F) positive("temperature", options.temperature);
   const float presence_penalty = options.presence_penalty.value_or(0);
   require(std::isfinite(presence_penalty), "presence_penalty must be finite, got ", presence_penalty);
 
