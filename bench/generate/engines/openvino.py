@@ -44,7 +44,7 @@ def convert(checkpoint: Path, weights: str) -> Path:
     return cached(checkpoint.parent / f"openvino-{weights}", export if weights == "16-bit" else compress)
 
 
-class _Streamer(genai.StreamerBase):  # type: ignore[misc]
+class _Streamer(genai.StreamerBase):
     def __init__(self, on_token: Callable[[int], None]) -> None:
         super().__init__()
         self._on_token = on_token
