@@ -3,5 +3,7 @@ project(plait_examples LANGUAGES CXX)
 
 find_package(plait REQUIRED)
 
-add_executable(generate generate.cpp)
-target_link_libraries(generate PRIVATE plait::plait)
+foreach(name generate translate)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE plait::plait)
+endforeach()

@@ -18,10 +18,10 @@ def chosen_commands(build: Path) -> list[dict[str, str]]:
             return not Path(entry["file"]).is_relative_to(ROOT / ".venv")
         return "-DPLAIT_ISA=generic " in entry["command"] or Path(entry["file"]).name == "quantise.cpp"
 
-    example = str(ROOT / "examples/generate.cpp")
-    return [
-        *filter(wanted, json.loads((build / "compile_commands.json").read_text())),
-        {"directory": str(ROOT), "file": example, "command": f"c++ -std=c++20 -Isrc -c {example}"},
+    commands = list(filter(wanted, json.loads((build / "compile_commands.json").read_text())))
+    unbuilt = {str(path) for path in ROOT.glob("examples/*.cpp")} - {entry["file"] for entry in commands}
+    return commands + [
+        {"directory": str(ROOT), "file": file, "command": f"c++ -std=c++20 -Isrc -c {file}"} for file in unbuilt
     ]
 
 

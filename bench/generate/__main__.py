@@ -11,6 +11,8 @@ from bench.generate import chart, perplexity, report, results
 from bench.generate.models import DEFAULT_TEXT, MODELS, SMALL, checkpoint
 from bench.generate.race import Race
 from bench.generate.sides import ENGINES, WIDTHS, Side, sides
+from bench.generate.translation import report as translation
+from bench.generate.translation.models import MODELS as TRANSLATORS
 from bench.generate.works import METRICS, WORKS
 from bench.paths import HOME, PEER_PYTHON
 from bench.worker import BenchError, Worker
@@ -29,7 +31,8 @@ def positive(text: str) -> int:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench generate", description=__doc__)
     add = parser.add_argument
-    choices = {"models": MODELS, "widths": WIDTHS, "works": [*WORKS, "perplexity"], "engines": ENGINES}
+    works = [*WORKS, "perplexity", "translate", "speculation"]
+    choices = {"models": MODELS | TRANSLATORS, "widths": WIDTHS, "works": works, "engines": ENGINES}
     for name, values in choices.items():
         add(f"--{name}", nargs="+", choices=list(values), default=list(values), help="default: all")
     add("--threads", type=positive, default=cpu.physical_cores(), help="for every engine (default: %(default)s)")
@@ -76,20 +79,28 @@ def main() -> None:
     text = options.text.read_text(encoding="utf-8-sig") if options.text else DEFAULT_TEXT
     options.results.mkdir(parents=True, exist_ok=True)
     wants_perplexity = "perplexity" in options.works
+    decoders = [model for model in options.models if model in MODELS and WORKS.keys() & options.works]
+    translators = [model for model in options.models if model in TRANSLATORS and "translate" in options.works]
 
     if not options.report:
-        if WORKS.keys() & options.works:
-            for model in options.models:
-                time_model(options, model)
+        for model in decoders:
+            time_model(options, model)
+        for model in translators:
+            translation.measure_translation(options.results, model, options.engines, options.threads, options.repeats)
+        if "speculation" in options.works:
+            translation.measure_speculation(options.results, options.threads, options.repeats)
         if wants_perplexity:
             perplexity.save(options.results, perplexity.measure(options.engines, text, options.threads))
 
-    cases = product(options.models, options.widths)
+    cases = product(decoders, options.widths)
     saved = {case: works for case in cases if (works := results.load(options.results, *case))}
-    print(report.markdown(saved, perplexity.load(options.results) if wants_perplexity else {}))
-    if options.report:
-        if not saved:
-            raise BenchError(f"{options.results} has no timings to draw")
+    sections = [report.markdown(saved, perplexity.load(options.results) if wants_perplexity else {})]
+    sections += [translation.translation(options.results, model) for model in translators]
+    sections += [translation.speculation(options.results)] if "speculation" in options.works else []
+    print("\n\n".join(filter(None, sections)))
+    if options.report and not any(sections):
+        raise BenchError(f"{options.results} has no results")
+    if options.report and saved:
         (options.results / "generate.svg").write_text(chart.svg(saved))
         log.info("drew %s", options.results / "generate.svg")
 

@@ -23,7 +23,7 @@ def markdown(results: Results, perplexities: Perplexities) -> str:
     for (model, width), works in results.items():
         blocks += [f"## {MODELS[model]}, {width}", _speeds(works), _standings(model, width, works)]
     if perplexities:
-        blocks += ["## Perplexity", _table(["Engine", "Weights", "Perplexity", "Rise"], _rises(perplexities))]
+        blocks += ["## Perplexity", table(["Engine", "Weights", "Perplexity", "Rise"], _rises(perplexities))]
         blocks += [_quality_verdicts(perplexities)]
     outcomes = [outcome for works in results.values() for outcome in works.values()]
     if outcomes:
@@ -45,17 +45,17 @@ def _speeds(works: dict[str, Outcome]) -> str:
             for engine, entry in best.items():
                 winners[engine].append(entry)
     memory = [f"{max(entry.peak_memory for entry in winners[engine]) / 1e6:,.0f}" for engine in engines]
-    return _table(["", *(ENGINES[engine] for engine in engines)], [*rows, ["Peak memory (MB)", *memory]])
+    return table(["", *(ENGINES[engine] for engine in engines)], [*rows, ["Peak memory (MB)", *memory]])
 
 
 def _cell(entry: Entry | None, metric: str) -> str:
     if entry is None:
         return ""
     setting = "" if entry.side.engine == PLAIT else f"; {entry.side.setting}"
-    return _figure(entry.samples[metric]) + setting
+    return figure(entry.samples[metric]) + setting
 
 
-def _figure(samples: list[float]) -> str:
+def figure(samples: list[float]) -> str:
     middle = median(samples)
     spread = (max(samples) - min(samples)) / 2 / middle
     number = f"{middle:,.0f}" if middle >= 100 else f"{middle:#.3g}"
@@ -71,18 +71,18 @@ def _standings(model: str, width: str, works: dict[str, Outcome]) -> str:
         if outcome := works.get(metric.work):
             standing = targets.standing(model, width, name, outcome)
             shares = [_share(limit, share, outcome) for limit, share in standing.shares.items()]
-            verdicts = [_verdict(target, met) for target, met in standing.verdicts.items()]
+            verdicts = [verdict(target, met) for target, met in standing.verdicts.items()]
             ratio = f"{standing.ratio:.2f}x" if standing.ratio else ""
             rows.append([metric.title, ratio, "; ".join(shares), "; ".join(verdicts)])
     entry, allowance = closest
     used = f"{entry.peak_memory / 1e6:,.0f} of {allowance / 1e6:,.0f} MB"
-    rows.append(["Peak memory", "", used, _verdict("weights + KV + 150 MB", entry.peak_memory <= allowance)])
-    return _table(["Plait", "To the best peer", "Share of the limit", "Targets"], rows)
+    rows.append(["Peak memory", "", used, verdict("weights + KV + 150 MB", entry.peak_memory <= allowance)])
+    return table(["Plait", "To the best peer", "Share of the limit", "Targets"], rows)
 
 
 def _share(limit: str, share: float, outcome: Outcome) -> str:
     name, unit = LIMITS[limit]
-    return f"{share:.0%} of {name}, {unit} {_figure([sample / 1e9 for sample in outcome.limits[limit]])}"
+    return f"{share:.0%} of {name}, {unit} {figure([sample / 1e9 for sample in outcome.limits[limit]])}"
 
 
 def _rise(by_weights: dict[str, float], weights: str) -> float:
@@ -99,14 +99,14 @@ def _quality_verdicts(perplexities: Perplexities) -> str:
     if not {PLAIT, "llama_cpp"} <= perplexities.keys():
         return ""
     ours, theirs = perplexities[PLAIT], perplexities["llama_cpp"]
-    int8 = _verdict("int8 under 1%", _rise(ours, "int8") < 0.01)
-    int4 = _verdict("int4 no more than Q4_0", _rise(ours, "int4") <= _rise(theirs, "Q4_0"))
+    int8 = verdict("int8 under 1%", _rise(ours, "int8") < 0.01)
+    int4 = verdict("int4 no more than Q4_0", _rise(ours, "int4") <= _rise(theirs, "Q4_0"))
     return f"Targets for the rise: {int8}; {int4}."
 
 
-def _verdict(target: str, met: bool) -> str:
+def verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else '**missed**'}"
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

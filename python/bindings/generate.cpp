@@ -13,6 +13,7 @@
 #include "plait/core/check.h"
 #include "plait/generate/generator.h"
 #include "plait/generate/models/families.h"
+#include "plait/generate/tuner.h"
 
 namespace plait::python {
 namespace {
@@ -77,24 +78,55 @@ TokenIds to_token_ids(const nb::list& items, const Generator& generator) {
   return tokens;
 }
 
-void load(Generator* place, const std::filesystem::path& folder, const std::string& weight_dtype,
-          const std::string& kv_dtype, std::optional<int64_t> kv_memory, const std::string& device,
-          std::optional<int64_t> threads, int64_t max_batch_size, int64_t prefill_chunk, nb::handle on_progress) {
+/// Calls `body` without the GIL, giving it a function that reports progress and heeds Ctrl-C.
+template <class Body>
+auto with_progress(nb::handle on_progress, const Body& body) {
   WithoutGil released;
-  const auto report = [&](int64_t done, int64_t total) {
+  return body([&](int64_t done, int64_t total) {
     released.briefly_with_gil([&] {
       raise_pending_signal();
       if (!on_progress.is_none()) on_progress(done, total);
     });
-  };
-  new (place) Generator(folder, {.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
-                                 .kv_dtype = parse_dtype("kv_dtype", kv_dtype),
-                                 .kv_memory = kv_memory,
-                                 .device = device,
-                                 .threads = threads,
-                                 .max_batch_size = max_batch_size,
-                                 .prefill_chunk = prefill_chunk,
-                                 .on_progress = report});
+  });
+}
+
+void load(Generator* place, const std::filesystem::path& folder, const std::string& weight_dtype,
+          const std::string& kv_dtype, std::optional<int64_t> kv_memory, const std::string& device,
+          std::optional<int64_t> threads, int64_t max_batch_size, int64_t prefill_chunk, nb::handle on_progress) {
+  with_progress(on_progress, [&](const auto& report) {
+    new (place) Generator(folder, {.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
+                                   .kv_dtype = parse_dtype("kv_dtype", kv_dtype),
+                                   .kv_memory = kv_memory,
+                                   .device = device,
+                                   .threads = threads,
+                                   .max_batch_size = max_batch_size,
+                                   .prefill_chunk = prefill_chunk,
+                                   .on_progress = report});
+  });
+}
+
+void bind_tuning(nb::module_& module) {
+  nb::class_<TunedShape>(module, "TunedShape")
+      .def_ro("shape", &TunedShape::shape)
+      .def_ro("rows", &TunedShape::rows)
+      .def_ro("variant", &TunedShape::variant)
+      .def_ro("default_seconds", &TunedShape::default_seconds)
+      .def_ro("seconds", &TunedShape::seconds);
+  nb::class_<TuningReport>(module, "TuningReport")
+      .def_ro("file", &TuningReport::file)
+      .def_ro("shapes", &TuningReport::shapes);
+  module.def(
+      "tune",
+      [](const std::filesystem::path& folder, const std::string& weight_dtype, const std::string& device,
+         std::optional<int64_t> threads, nb::handle on_progress) {
+        return with_progress(on_progress, [&](const auto& report) {
+          return tune(folder, {.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
+                               .device = device,
+                               .threads = threads,
+                               .on_progress = report});
+        });
+      },
+      "folder"_a, nb::kw_only(), "weight_dtype"_a, "device"_a, "threads"_a.none(), "on_progress"_a.none());
 }
 
 void bind_records(nb::module_& module) {
@@ -102,6 +134,7 @@ void bind_records(nb::module_& module) {
       .def_ro("family", &ModelInfo::family)
       .def_ro("vocab_size", &ModelInfo::vocab_size)
       .def_ro("max_positions", &ModelInfo::max_positions)
+      .def_ro("max_source_positions", &ModelInfo::max_source_positions)
       .def_prop_ro("weight_dtype", [](const ModelInfo& info) { return to_string(info.weight_dtype); })
       .def_prop_ro("kv_dtype", [](const ModelInfo& info) { return to_string(info.kv_dtype); })
       .def_ro("threads", &ModelInfo::threads)
@@ -115,6 +148,8 @@ void bind_records(nb::module_& module) {
       .def_ro("computed_tokens", &GeneratorStats::computed_tokens)
       .def_ro("reused_tokens", &GeneratorStats::reused_tokens)
       .def_ro("preemptions", &GeneratorStats::preemptions)
+      .def_ro("guessed_tokens", &GeneratorStats::guessed_tokens)
+      .def_ro("accepted_tokens", &GeneratorStats::accepted_tokens)
       .def_ro("peak_kv_bytes", &GeneratorStats::peak_kv_bytes);
   nb::class_<Sequence>(module, "Sequence")
       .def_ro("tokens", &Sequence::tokens)
@@ -137,6 +172,7 @@ void bind_options(nb::module_& module) {
           },
           "tokens"_a);
   nb::class_<GenerateOptions>(module, "Options")
+      .def_ro("decoder_input_ids", &GenerateOptions::decoder_input_ids)
       .def(
           "__init__",
           [](GenerateOptions* place, std::string_view json, const TokenBytes* token_bytes) {
@@ -171,6 +207,7 @@ void bind_generate(nb::module_& module) {
   bind_records(module);
   bind_options(module);
   bind_request(module);
+  bind_tuning(module);
   module.def("check_config", [](const std::filesystem::path& path) { find_family(Json::read(path)); }, "path"_a);
   nb::class_<Generator>(module, "Generator")
       .def("__init__", load, "folder"_a, nb::kw_only(), "weight_dtype"_a, "kv_dtype"_a, "kv_memory"_a.none(),
@@ -187,10 +224,10 @@ void bind_generate(nb::module_& module) {
           "prompt"_a, "options"_a)
       .def(
           "score",
-          [](Generator& self, const nb::list& tokens, int64_t first) {
+          [](Generator& self, const nb::list& tokens, std::optional<int64_t> first) {
             return PythonRequest{self.submit_scoring(to_token_ids(tokens, self), first)};
           },
-          "tokens"_a, "first"_a);
+          "tokens"_a, "first"_a.none());
 }
 
 }  // namespace plait::python

@@ -11,6 +11,7 @@ add_library(plait_portable OBJECT
   backend/cpu/dispatch.cpp
   generate/engine.cpp
   generate/generator.cpp
+  generate/intake.cpp
   generate/job.cpp
   generate/kv_cache.cpp
   generate/mailbox.cpp
@@ -18,21 +19,32 @@ add_library(plait_portable OBJECT
   generate/prefix_index.cpp
   generate/runner.cpp
   generate/scheduler.cpp
+  generate/step_writer.cpp
+  generate/tuner.cpp
+  generate/tuning.cpp
+  generate/models/bart.cpp
+  generate/models/classic.cpp
   generate/models/config.cpp
   generate/models/families.cpp
   generate/models/gpt2.cpp
   generate/models/llama.cpp
   generate/models/mistral.cpp
+  generate/models/prefix_lm.cpp
   generate/models/qwen.cpp
   generate/models/rope.cpp
+  generate/models/t5.cpp
+  generate/models/transformer_base.cpp
   generate/models/weights.cpp
+  generate/search/beam_search.cpp
   generate/search/defaults.cpp
   generate/search/option_names.cpp
+  generate/search/prompt_lookup.cpp
   generate/search/score_editor.cpp
   generate/search/search.cpp
   generate/search/stop_strings.cpp)
 target_include_directories(plait_portable PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(plait_portable SYSTEM PRIVATE ${PLAIT_JSON_INCLUDE})
+set_source_files_properties(generate/tuning.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(plait_portable PRIVATE OpenMP::OpenMP_CXX)
 
 include(backend/cpu/paths.cmake)

@@ -30,3 +30,9 @@ if(PLAIT_AVX512_FLAGS)
 endif()
 
 add_test(NAME plait_tests COMMAND plait_tests --gtest_brief=1)
+
+# For the Python tests to run.
+if(PLAIT_PYTHON AND PLAIT_LIBRARY)
+  add_executable(translate ${PROJECT_SOURCE_DIR}/examples/translate.cpp)
+  target_link_libraries(translate PRIVATE plait)
+endif()

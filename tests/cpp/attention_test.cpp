@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -13,10 +14,29 @@ struct Shape {
   int64_t kv_heads;
   int64_t head_dim;
   int64_t window;
+  int32_t bidirectional = 0;  // Capped at each sequence's length.
+  bool biased = false;
 };
 
 constexpr float kScale = 0.3F;
 constexpr int64_t kLayer = 1;
+constexpr int64_t kFarthest = 5;  // Beyond this distance, the position bias is flat.
+constexpr std::array kCacheTypes{DType::f32, DType::bf16, DType::f16, DType::int8};
+
+double bias_of(int64_t head, int64_t key_ahead) {
+  return std::sin(static_cast<double>(7 * head + 3 * std::clamp(key_ahead, -kFarthest, kFarthest)));
+}
+
+/// A key or a value as the cache holds it.
+std::vector<double> as_cached(DType dtype, const float* first, int64_t width) {
+  std::vector<double> row(first, first + width);
+  const float scale =
+      std::abs(*std::max_element(first, first + width, [](float a, float b) { return std::abs(a) < std::abs(b); })) /
+      127;
+  for (double& x : row)
+    x = dtype == DType::int8 ? std::nearbyint(static_cast<float>(x) * (1 / scale)) * scale : round_to(dtype, x);
+  return row;
+}
 
 class AttentionTest : public KernelTest {
  protected:
@@ -53,15 +73,21 @@ class AttentionTest : public KernelTest {
     Matrix queries(0, shape_.heads * shape_.head_dim);
     for (int64_t i = 0; i < std::ssize(positions); ++i) {
       batch.push_back({static_cast<int32_t>(queries.rows), static_cast<int32_t>(positions[i].size()),
-                       static_cast<int32_t>(positions[i].end), static_cast<int32_t>(i * pages_each_)});
+                       static_cast<int32_t>(positions[i].end), static_cast<int32_t>(i * pages_each_),
+                       std::min(shape_.bidirectional, static_cast<int32_t>(positions[i].end))});
       const float* first = &sequences_[i].queries(positions[i].begin, 0);
       queries.data.insert(queries.data.end(), first, first + positions[i].size() * queries.columns);
       queries.rows += positions[i].size();
     }
     Matrix out(queries.rows, queries.columns, NAN);
+    constexpr int64_t kReach = kFarthest + AttentionArgs::kBiasMargin;
+    Matrix bias(shape_.heads, 2 * kReach + 1);
+    for (int64_t i = 0; i < std::ssize(bias.data); ++i)
+      bias.data[i] = static_cast<float>(bias_of(i / bias.columns, i % bias.columns - kReach));
     backend().run({threads}, [&] {
       backend().attention({queries.view().split_last(shape_.head_dim), pages_, kLayer, batch, block_table_, kScale,
-                           shape_.window, out.view().split_last(shape_.head_dim)});
+                           shape_.window, out.view().split_last(shape_.head_dim),
+                           shape_.biased ? bias.view() : TensorView()});
     });
     return out;
   }
@@ -74,16 +100,18 @@ class AttentionTest : public KernelTest {
     std::vector<double> sums(width);
     std::vector<double> magnitudes(width);
     double mass = 0;
-    for (int64_t key = position; key >= 0 && (shape_.window == 0 || key > position - shape_.window); --key) {
+    const int64_t last = std::max(position, std::min<int64_t>(shape_.bidirectional, keys.rows) - 1);
+    for (int64_t key = last; key >= 0 && (shape_.window == 0 || key > position - shape_.window); --key) {
+      const auto cached_key = as_cached(pages_.dtype, &keys.data[key * keys.columns + shared], width);
+      const auto cached_value = as_cached(pages_.dtype, &values.data[key * values.columns + shared], width);
       double score = 0;
       for (int64_t i = 0; i < width; ++i) {
-        score += round_to(rounded ? DType::bf16 : DType::f32, queries(position, head * width + i)) *
-                 round_to(pages_.dtype, keys(key, shared + i));
+        score += round_to(rounded ? DType::bf16 : DType::f32, queries(position, head * width + i)) * cached_key[i];
       }
-      const double weight = std::exp(kScale * score);
+      const double weight = std::exp(kScale * score + (shape_.biased ? bias_of(head, key - position) : 0));
       mass += weight;
       for (int64_t i = 0; i < width; ++i) {
-        sums[i] += weight * round_to(pages_.dtype, values(key, shared + i));
+        sums[i] += weight * cached_value[i];
         magnitudes[i] += weight * std::abs(values(key, shared + i));
       }
     }
@@ -112,9 +140,10 @@ class AttentionTest : public KernelTest {
 
 TEST_P(AttentionTest, EqualsFloat64OnRaggedBatches) {
   const std::vector<Interval> positions{{0, 1}, {0, 33}, {31, 32}, {254, 258}, {513, 514}};
-  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
-    for (const Shape shape : {Shape{1, 1, 1, 0}, Shape{2, 2, 17, 1}, Shape{6, 2, 32, 0}, Shape{13, 1, 8, 33},
-                              Shape{2, 1, 65, 257}, Shape{1, 1, KvPages::kMaxHeadDim, 5}}) {
+  for (const DType dtype : kCacheTypes) {
+    for (const Shape shape :
+         {Shape{1, 1, 1, 0}, Shape{2, 2, 17, 1}, Shape{6, 2, 32, 0}, Shape{13, 1, 8, 33}, Shape{2, 1, 65, 257},
+          Shape{1, 1, KvPages::kMaxHeadDim, 5}, Shape{2, 1, 9, 0, 20, true}, Shape{2, 2, 9, 0, 1000, true}}) {
       cache(dtype, shape, {1, 33, 32, 258, 514});
       const Matrix out = attend(positions, 2);
       const float* row = out.data.data();
@@ -131,9 +160,9 @@ TEST_P(AttentionTest, EqualsFloat64OnRaggedBatches) {
 
 TEST_P(AttentionTest, DecodingAndChunksHaveTheBitsOfOnePrefill) {
   constexpr int32_t kLength = 600;
-  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+  for (const DType dtype : kCacheTypes) {
     for (const int64_t window : {0, 270}) {
-      cache(dtype, {3, 1, 20, window}, {kLength});
+      cache(dtype, {3, 1, 20, window, 0, true}, {kLength});
       const Matrix whole = attend({{0, kLength}}, 1);
       for (int trial = 0; trial < 20; ++trial) {
         const int64_t first = uniform(0, kLength - 1);

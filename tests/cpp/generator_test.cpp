@@ -99,19 +99,73 @@ TEST_F(GeneratorTest, ForkedSequencesScoreAsIfEachWereAlone) {
   }
 }
 
+TEST_F(GeneratorTest, BeamsSamplesAndGuessesKeepTheirBitsUnderPressure) {
+  const TinyT5 t5;
+  GeneratorStats seen;
+  for (const std::filesystem::path& folder : {model.path(), t5.path()}) {
+    for (const DType kv_dtype : {DType::f32, DType::int8}) {
+      std::vector<std::pair<TokenIds, GenerateOptions>> work;
+      std::vector<Result> alone;
+      Generator roomy(folder, {.kv_dtype = kv_dtype, .threads = 1});
+      for (int i = 0; i < 9; ++i) {
+        GenerateOptions options{.max_new_tokens = uniform(20, 50), .eos_token_id = random_tokens(1), .seed = i};
+        options.do_sample = i % 2 == 1;
+        options.num_beams = i % 3 == 0 ? 1 : uniform(2, 3);
+        options.num_return_sequences = i % 6 == 0 ? 1 : 2;
+        TokenIds prompt = random_tokens(uniform(1, 45));
+        alone.push_back(roomy.submit(prompt, options).wait());
+        if (options.num_beams == 1) options.prompt_lookup_num_tokens = 40;
+        work.emplace_back(prompt, options);
+      }
+      for (const int64_t pages : {9, 13, 200}) {
+        const int64_t budget = pages * 32 * roomy.info().kv_bytes_per_token;
+        Generator generator(folder, {.kv_dtype = kv_dtype,
+                                     .kv_memory = budget,
+                                     .threads = uniform(1, 2),
+                                     .max_batch_size = pages == 200 ? 2 : 11,
+                                     .prefill_chunk = uniform(1, 60)});
+        std::vector<Request> requests;
+        requests.reserve(work.size());
+        for (const auto& [prompt, options] : work) requests.push_back(generator.submit(prompt, options));
+        for (size_t i = 0; i < work.size(); ++i) {
+          const Result result = requests[i].wait();
+          ASSERT_EQ(result.sequences.size(), alone[i].sequences.size());
+          for (size_t j = 0; j < result.sequences.size(); ++j) {
+            ASSERT_EQ(result.sequences[j].tokens, alone[i].sequences[j].tokens) << i;
+            ASSERT_EQ(result.sequences[j].log_probs, alone[i].sequences[j].log_probs) << i;
+          }
+        }
+        seen.preemptions += generator.stats().preemptions;
+        seen.guessed_tokens += generator.stats().guessed_tokens;
+        seen.accepted_tokens += generator.stats().accepted_tokens;
+      }
+    }
+  }
+  EXPECT_GT(seen.preemptions, 0);
+  EXPECT_GT(seen.accepted_tokens, 0);
+  EXPECT_GT(seen.guessed_tokens, seen.accepted_tokens);
+}
+
 TEST_F(GeneratorTest, AllocatesNothingPerToken) {
-  Generator generator(model.path(), {.threads = 1});
-  const auto allocations_for = [&](int64_t tokens) {
-    const TokenIds prompt = random_tokens(5);
-    const int64_t before = allocation_count();
-    generator.submit(prompt, {.max_new_tokens = tokens, .do_sample = true, .repetition_penalty = 1.1F}).wait();
-    return allocation_count() - before;
-  };
-  allocations_for(590);
-  const int64_t for_few = allocations_for(2);
-  EXPECT_GT(for_few, 0);
-  // The queue of requests takes a block now and then.
-  EXPECT_LE(allocations_for(500), for_few + 2);
+  const TinyT5 t5;
+  for (const std::filesystem::path& folder : {model.path(), t5.path()}) {
+    for (GenerateOptions options :
+         {GenerateOptions{.do_sample = true, .repetition_penalty = 1.1F}, GenerateOptions{.num_beams = 3}}) {
+      Generator generator(folder, {.threads = 1});
+      const auto allocations_for = [&](int64_t tokens) {
+        const TokenIds prompt = random_tokens(5);
+        options.max_new_tokens = tokens;
+        const int64_t before = allocation_count();
+        generator.submit(prompt, options).wait();
+        return allocation_count() - before;
+      };
+      allocations_for(590);
+      const int64_t for_few = allocations_for(2);
+      EXPECT_GT(for_few, 0);
+      // The queue of requests takes a block now and then.
+      EXPECT_LE(allocations_for(500), for_few + 2);
+    }
+  }
 }
 
 TEST_F(GeneratorTest, StreamsFromManyThreadsAtOnce) {

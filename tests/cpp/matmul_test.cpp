@@ -43,9 +43,10 @@ class MatmulTest : public KernelTest {
     return out;
   }
 
-  static Matrix multiply(const TensorView& x, const PackedMatrix& weights, int threads = 1) {
+  static Matrix multiply(const TensorView& x, const PackedMatrix& weights, int threads = 1, int variant = 0) {
     Matrix out(x.shape[0], weights.outputs, NAN);
-    backend().run({threads}, [&] { backend().matmul({.x = x, .weights = weights, .out = out.view()}); });
+    backend().run({threads},
+                  [&] { backend().matmul({.x = x, .weights = weights, .out = out.view(), .variant = variant}); });
     return out;
   }
 
@@ -216,6 +217,20 @@ TEST_P(MatmulTest, ZerosGiveZerosAndNoRowsGiveNothing) {
     EXPECT_EQ(multiply(Matrix(2, 40).view(), zeros).data, std::vector<float>(8));
     EXPECT_EQ(unpack(zeros).data, std::vector<float>(160));
     EXPECT_TRUE(multiply(Matrix(0, 40).view(), zeros).data.empty());
+  }
+}
+
+TEST_P(MatmulTest, EveryVariantHasTheSameBits) {
+  Matrix x = gaussian(150, 1100);
+  for (const DType dtype : {DType::bf16, DType::int4}) {
+    const PackedMatrix weights = pack(dtype, gaussian(70, x.columns).view());
+    for (const int64_t rows : {1, 150}) {
+      const TensorView some = x.view().slice(0, 0, rows);
+      const Matrix expected = multiply(some, weights);
+      for (int variant = 1; variant < backend().matmul_variants; ++variant) {
+        ASSERT_EQ(multiply(some, weights, 2, variant).data, expected.data) << dtype << ", variant " << variant;
+      }
+    }
   }
 }
 

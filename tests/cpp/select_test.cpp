@@ -33,14 +33,18 @@ std::vector<double> distribution(const std::vector<float>& logits, const Selecti
 
 class SelectTest : public KernelTest {
  protected:
-  static Choice select(std::vector<float> logits, Selection selection, const std::vector<ScoreEdit>& edits = {}) {
+  static std::vector<Choice> select_all(std::vector<float> logits, Selection selection,
+                                        const std::vector<ScoreEdit>& edits = {}) {
     selection.edits = static_cast<int32_t>(edits.size());
-    Choice choice{};
-    backend().select({TensorView::contiguous(logits.data(), DType::f32, {1, std::ssize(logits)}),
-                      {&selection, 1},
-                      edits,
-                      {&choice, 1}});
-    return choice;
+    std::vector<Choice> choices(selection.choices());
+    backend().select(
+        {TensorView::contiguous(logits.data(), DType::f32, {1, std::ssize(logits)}), {&selection, 1}, edits, choices});
+    return choices;
+  }
+
+  static Choice select(const std::vector<float>& logits, Selection selection,
+                       const std::vector<ScoreEdit>& edits = {}) {
+    return select_all(logits, selection, edits).front();
   }
 };
 
@@ -105,6 +109,39 @@ TEST_P(SelectTest, ReportsScoresThatAllowNoChoice) {
   EXPECT_EQ(select({1, NAN, 2}, {}).token, Choice::kNotFinite);
   EXPECT_EQ(select({1, INFINITY, 2}, {}).token, Choice::kNotFinite);
   EXPECT_EQ(select({1, 2}, {}, {{0, Kind::ban_all, 0}}).token, Choice::kAllBanned);
+}
+
+TEST_P(SelectTest, ABeamGetsItsBestCandidatesInOrder) {
+  for (const int64_t size : {2, 9, 17, 300, 32'128}) {
+    std::vector<float> logits = gaussian(1, size, 3).data;
+    for (float& logit : logits) logit = std::round(logit * 8) / 8;  // Makes ties.
+    std::vector<double> scores = distribution(logits, {});
+    for (double& score : scores) score = std::log(score);
+    scores[1] *= 0.01F;
+    std::vector<int32_t> order(size - 1);
+    std::iota(order.begin(), order.end(), 1);
+    std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return scores[a] > scores[b]; });
+
+    const auto choices = select_all(logits, {.candidates = 8}, {{0, Kind::add, -INFINITY}, {1, Kind::penalise, 0.01F}});
+    for (size_t rank = 0; rank < choices.size(); ++rank) {
+      ASSERT_EQ(choices[rank].token, rank < order.size() ? order[rank] : Choice::kAllBanned) << size;
+      if (rank < order.size()) {
+        EXPECT_NEAR(choices[rank].log_prob, scores[order[rank]], 2e-6);
+      }
+    }
+  }
+}
+
+TEST_P(SelectTest, FiltersSpareABeamsFewest) {
+  for (const Selection filter : {Selection{.top_k = 1}, Selection{.top_p = 0.01F}, Selection{.min_p = 1}}) {
+    Selection selection = filter;
+    selection.rule = Rule::sample;
+    selection.candidates = 3;
+    selection.min_kept = 2;
+    const auto choices = select_all({1, 4, 2, 3}, selection);
+    EXPECT_EQ(choices[0].token * choices[1].token, 1 * 3);
+    EXPECT_EQ(choices[2].token, Choice::kAllBanned);
+  }
 }
 
 PLAIT_ON_EVERY_PATH(SelectTest);

@@ -5,7 +5,7 @@ import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 # No size is a multiple of a vector, a tile or a quantisation block.
 VOCAB_SIZE = 331
@@ -19,18 +19,36 @@ _LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 200,
 }
+_T5 = {"d_model": 46, "d_kv": 11, "d_ff": 67, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 3}
+_BART = {
+    "d_model": 42,
+    "max_position_embeddings": 200,
+    "encoder_layers": 2,
+    "decoder_layers": 3,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 3,
+    "encoder_ffn_dim": 71,
+    "decoder_ffn_dim": 59,
+    "forced_eos_token_id": None,
+}
+_START = {"pad_token_id": 0, "decoder_start_token_id": 0}
+ENCODER_DECODERS = {"t5": _T5 | _START, "bart": _BART, "mbart": _BART, "marian": _BART | _START}
 ABSENT = object()
 
 
 def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **config):
     """Save a model whose every norm, bias and weight is large enough to show in the output."""
-    sizes = _GPT2 if family == "gpt2" else _LLAMA
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(_COMMON | sizes | config)))
+    sizes = ({"gpt2": _GPT2} | ENCODER_DECODERS).get(family, _LLAMA)
+    factory = AutoModelForSeq2SeqLM if family in ENCODER_DECODERS else AutoModelForCausalLM
+    model = factory.from_config(AutoConfig.for_model(family, **(_COMMON | sizes | config)))
     dice = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=dice)
-        is_gain = parameter.dim() == 1 and name.endswith("weight")
-        parameter.data = 1 + 0.3 * noise if is_gain else 0.2 * noise
+        if family != "marian" or "embed_positions" not in name:
+            noise = torch.randn(parameter.shape, generator=dice)
+            is_gain = parameter.dim() == 1 and name.endswith("weight")
+            parameter.data = 1 + 0.3 * noise if is_gain else 0.2 * noise
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_(std=0.3, generator=dice)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 

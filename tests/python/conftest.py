@@ -40,7 +40,14 @@ def hub_model():
     def require(name):
         if name not in failures:
             try:
-                patterns = ["*config.json", "*tokens*.json", "tokenizer.json", "model.safetensors"]
+                patterns = [
+                    "*config.json",
+                    "*tokens*.json",
+                    "tokenizer.json",
+                    "model.safetensors",
+                    "*.spm",
+                    "vocab.json",
+                ]
                 snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
                 failures[name] = None
             except OSError as error:
@@ -50,6 +57,12 @@ def hub_model():
         return name
 
     return require
+
+
+@pytest.fixture(scope="session")
+def tiny_t5(tmp_path_factory):
+    """The folder of a random T5 with a byte-level tokenizer."""
+    return write_byte_level(write_model(tmp_path_factory.mktemp("t5"), "t5"))
 
 
 def pytest_configure():

@@ -7,9 +7,10 @@ import pytest
 from transformers import AutoTokenizer
 
 import plait
-from reference import Reference
+from reference import Reference, assert_same_beams
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5, FLAN_T5 = "google-t5/t5-small", "google/flan-t5-small"
 TEXTS = ["The capital of France is", "In  1969, 3 men flew to the Moon 🌕 (naïvely).\n\n\tdef f(x):"]
 
 
@@ -40,3 +41,39 @@ def test_int8_raises_perplexity_by_under_one_percent(hub_model):
         return math.exp(-sum(scores) / len(scores))
 
     assert perplexity("int8") < 1.01 * perplexity("f32")
+
+
+def assert_beams_equal_transformers(name, texts, **options):
+    generator = plait.Generator(name, weight_dtype="f32")
+    reference, tokenizer = Reference(name), AutoTokenizer.from_pretrained(name)
+    for text, result in zip(texts, generator.generate(texts, **options), strict=True):
+        assert result.prompt_tokens == tokenizer.encode(text)
+        assert_same_beams(result, reference.beams(result.prompt_tokens, **options))
+        assert result.text == tokenizer.decode(
+            result.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+
+@pytest.mark.parametrize("name", [T5, FLAN_T5, GPT2])
+def test_beams(hub_model, name):
+    texts = [f"translate English to German: {text}" for text in TEXTS]
+    assert_beams_equal_transformers(hub_model(name), texts, num_beams=4, num_return_sequences=4, max_new_tokens=20)
+
+
+@pytest.mark.parametrize("name", [T5, FLAN_T5])
+@pytest.mark.parametrize("weight_dtype", ["f16", "bf16", "int8", "int4"])
+def test_t5_translates_in_every_type(hub_model, name, weight_dtype):
+    generator = plait.Generator(hub_model(name), weight_dtype=weight_dtype)
+    (result,) = generator.generate("The house is very big.", prefix="translate English to German: ", num_beams=4)
+    assert math.isfinite(result.score)
+    assert "Haus ist" in result.text
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("facebook/bart-large-cnn", topics["exceptions"]), ("Helsinki-NLP/opus-mt-en-de", TEXTS[0])],
+    ids=["bart", "marian"],
+)
+def test_models_with_their_own_generation_config(hub_model, name, text):
+    assert_beams_equal_transformers(hub_model(name), [text])

@@ -7,7 +7,7 @@ from typing import NoReturn
 import typer
 
 from plait import Error
-from plait.cli import _bench, _generate, _info
+from plait.cli import _bench, _generate, _info, _tune
 from plait.cli._terminal import report
 
 __all__ = ["main"]
@@ -41,6 +41,7 @@ def _application() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     plait.command()(_generate.generate)
+    plait.command()(_tune.tune)
     plait.add_typer(bench, name="bench")
     plait.command()(_info.info)
     return plait

@@ -49,7 +49,8 @@ def generate(
     load_seconds = time.perf_counter() - started
 
     info = generator.info
-    prompt_tokens, new_tokens = (min(count, info.max_positions - 1) for count in (prompt_tokens, new_tokens))
+    prompt_tokens = min(prompt_tokens, info.max_source_positions or info.max_positions - 1)
+    new_tokens = min(new_tokens, info.max_positions - 1)
     # A prompt of one token makes every step a decoding step.
     prefill, decode, batch = _median_seconds(
         generator, [(1, prompt_tokens, 1), (1, 1, new_tokens), (batch_size, 1, new_tokens)], repeats

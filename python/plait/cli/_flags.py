@@ -16,10 +16,10 @@ def flag(panel: str | None, metavar: str | None, help: str, *names: str) -> Any:
 
 Revision = Annotated[str | None, flag(_PANEL, "NAME", "The branch, tag or commit on the Hub.")]
 WeightDtype = Annotated[str, flag(_PANEL, "TYPE", "auto (as stored), f32, bf16, f16, int8 or int4.")]
-KvDtype = Annotated[str, flag(_PANEL, "TYPE", "auto, f32, bf16 or f16.")]
+KvDtype = Annotated[str, flag(_PANEL, "TYPE", "auto, f32, bf16, f16 or int8.")]
 KvMemory = Annotated[str | None, flag(_PANEL, "SIZE", "The KV cache's budget, such as 2GiB.")]
 Device = Annotated[str, flag(_PANEL, "NAME", "Where the model runs; see `plait info`.")]
 Threads = Annotated[int | None, flag(_PANEL, "N", "By default, the physical cores available.")]
-MaxBatchSize = Annotated[int, flag(_PANEL, "N", "The most sequences decoded together.")]
+MaxBatchSize = Annotated[int, flag(_PANEL, "N", "The most sequences decoded together; each beam is one.")]
 PrefillChunk = Annotated[int, flag(_PANEL, "N", "The most prompt tokens computed in one step.")]
 Json = Annotated[bool, flag(None, None, "Write JSON.", "--json")]

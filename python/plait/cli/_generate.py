@@ -13,11 +13,13 @@ from plait.cli import _flags
 from plait.cli._answers import Tally, answer_lines, stream, write_line
 from plait.cli._flags import flag
 from plait.cli._lines import Line, count_lines, open_input, open_output, read_lines, refuse_same_file
+from plait.cli._resume import Finished, skip_answered
 from plait.cli._terminal import progress_bar, report
 from plait.generate import Generator, Options, Prompt
 
 _LENGTH, _SAMPLING, _SCORES = "Length", "Sampling (with --do-sample, or a model that samples)", "Scores"
-_JSON_FLAGS = {"bad_words_ids", "sequence_bias", "chat_template_kwargs"}
+_BEAMS, _SOURCE = "Beam search", "Translating and summarising"
+_JSON_FLAGS = {"bad_words_ids", "sequence_bias", "chat_template_kwargs", "decoder_input_ids"}
 
 
 def generate(
@@ -29,6 +31,9 @@ def generate(
     *,
     input: Annotated[Path | None, flag(None, "FILE", "Prompts in UTF-8, one a line.", "--input", "-i")] = None,
     output: Annotated[Path | None, flag(None, "FILE", "Write here instead of stdout.", "--output", "-o")] = None,
+    resume: Annotated[
+        bool, flag(None, None, "Keep the lines that --output has, and go on from there.", "--resume")
+    ] = False,
     as_json: _flags.Json = False,
     chat: Annotated[bool, flag(None, None, "Send each prompt as a user's chat message.", "--chat")] = False,
     system: Annotated[str | None, flag(None, "TEXT", "A system message; implies --chat.")] = None,
@@ -42,12 +47,22 @@ def generate(
     max_batch_size: _flags.MaxBatchSize = 64,
     prefill_chunk: _flags.PrefillChunk = 512,
     # The rest, and chat_template_kwargs, reach the generator by name, through the context.
+    prefix: Annotated[str | None, flag(_SOURCE, "TEXT", "Put before each prompt, as T5's task is.")] = None,
+    source_lang: Annotated[str | None, flag(_SOURCE, "CODE", "For mBART, such as en_XX.")] = None,
+    target_lang: Annotated[str | None, flag(_SOURCE, "CODE", "For mBART, such as de_DE.")] = None,
+    truncate: Annotated[bool | None, flag(_SOURCE, None, "Cut a source that is too long.", "--truncate")] = None,
+    decoder_input_ids: Annotated[str | None, flag(_SOURCE, "JSON", "Ids that each output goes on from.")] = None,
+    decoder_start_token_id: Annotated[int | None, flag(_SOURCE, "ID", "The decoder's first token.")] = None,
+    prompt_lookup_num_tokens: Annotated[
+        int | None, flag(_SOURCE, "N", "Guess up to N tokens a step from the prompt.")
+    ] = None,
     max_new_tokens: Annotated[
         int | None, flag(_LENGTH, "N", "Stop after N tokens (512 unless the model says).")
     ] = None,
     min_new_tokens: Annotated[int | None, flag(_LENGTH, "N", "Ban EOS for the first N tokens.")] = None,
     max_length: Annotated[int | None, flag(_LENGTH, "N", "As --max-new-tokens, counting the prompt.")] = None,
     min_length: Annotated[int | None, flag(_LENGTH, "N", "As --min-new-tokens, counting the prompt.")] = None,
+    rel_len: Annotated[bool | None, flag(_LENGTH, None, "Add the prompt's length to the limit.")] = None,
     stop_strings: Annotated[
         list[str] | None, flag(_LENGTH, "TEXT", "Stop after this text; repeatable.", "--stop-strings", "--stop")
     ] = None,
@@ -58,8 +73,15 @@ def generate(
     top_p: Annotated[float | None, flag(_SAMPLING, "P", "Draw from the best tokens that hold mass P.")] = None,
     min_p: Annotated[float | None, flag(_SAMPLING, "P", "Drop tokens below P times the best one.")] = None,
     seed: Annotated[int | None, flag(_SAMPLING, "N", "Make the draws repeatable.")] = None,
-    num_return_sequences: Annotated[int | None, flag(_SAMPLING, "N", "Samples per prompt; needs --json.")] = None,
-    num_beams: Annotated[int | None, flag(_SAMPLING, "N", "Only 1 is supported.")] = None,
+    num_beams: Annotated[int | None, flag(_BEAMS, "N", "Follow the N best sequences.")] = None,
+    num_return_sequences: Annotated[int | None, flag(_BEAMS, "N", "Best beams, or samples; needs --json.")] = None,
+    length_penalty: Annotated[float | None, flag(_BEAMS, "X", "Divide scores by length^X.")] = None,
+    length_penalty_alpha: Annotated[float | None, flag(_BEAMS, "X", "Or by ((5 + length) / 6)^X.")] = None,
+    diversity_rate: Annotated[float | None, flag(_BEAMS, "X", "Discourage beams with the same parent.")] = None,
+    early_stopping: Annotated[bool | None, flag(_BEAMS, None, "End as soon as N sequences have.")] = None,
+    never_stop_early: Annotated[
+        bool, flag(_BEAMS, None, "Go on while any beam could win.", "--never-stop-early")
+    ] = False,
     repetition_penalty: Annotated[float | None, flag(_SCORES, "X", "Above 1, discourage seen tokens.")] = None,
     encoder_repetition_penalty: Annotated[float | None, flag(_SCORES, "X", "Above 1, favour the prompt's.")] = None,
     presence_penalty: Annotated[float | None, flag(_SCORES, "X", "Subtract X from each seen token.")] = None,
@@ -73,7 +95,7 @@ def generate(
     forced_eos_token_id: Annotated[int | None, flag(_SCORES, "ID", "Force this at the length limit.")] = None,
     renormalize_logits: Annotated[bool | None, flag(_SCORES, None, "Score by the processed distribution.")] = None,
 ) -> None:
-    """Continue or answer prompts.
+    """Continue, answer, translate or summarise prompts.
 
     A single PROMPT streams. Otherwise each prompt gets one line of output, in order, with newlines escaped.
 
@@ -83,11 +105,16 @@ def generate(
         context.fail("give prompts as arguments or with --input, not both")
     if (num_return_sequences or 1) > 1 and not as_json:
         context.fail("--num-return-sequences needs --json, since plain output has one line for each prompt")
+    if resume and (prompts or output is None):
+        context.fail("--resume needs an --output file, and prompts from --input or stdin")
     options = _given_options(context)
     to_prompt = _chat_prompt(system) if chat or system is not None else str
     source = None if prompts else open_input(input)
     if source:
         refuse_same_file(source, output)
+    arguments = [Line(f"prompt {number}", text) for number, text in enumerate(prompts or [], 1)]
+    lines = read_lines(source) if source else iter(arguments)
+    finished = skip_answered(lines, output, as_json=as_json) if resume and output else Finished()
 
     with progress_bar("Loading") as show:
         generator = Generator(
@@ -103,7 +130,7 @@ def generate(
             on_progress=show,
         )
     # A missing tokenizer or chat template is one error, not one for every line.
-    generator._encoder.encode(to_prompt("Hello"), options.get("chat_template_kwargs"))
+    generator._encode(to_prompt("Hello"), options)
 
     # Each branch opens the output last, so that a run that cannot start leaves it as it was.
     tally = Tally()
@@ -112,17 +139,16 @@ def generate(
         with open_output(output) as file:
             stream(request, file, tally)
     else:
-        arguments = [Line(f"prompt {number}", text) for number, text in enumerate(prompts or [], 1)]
         typed = source is not None and source.isatty()
         if typed:
             report("Type a prompt on each line, and Ctrl-D to end.")
-        answers = answer_lines(generator, read_lines(source) if source else arguments, to_prompt, options)
-        with closing(answers), open_output(output) as file:
+        answers = answer_lines(generator, lines, to_prompt, options)
+        with closing(answers), open_output(output, keep=finished.size) as file:
             wanted = sys.stderr.isatty() and not (typed or file.isatty())  # a bar would cross the text on the screen
             with progress_bar("Generating", wanted=wanted) as show:
                 total = len(arguments) or (count_lines(input) if wanted else None)
-                show(0, total)
-                for done, (line, result) in enumerate(answers, 1):
+                show(finished.lines, total)
+                for done, (line, result) in enumerate(answers, finished.lines + 1):
                     write_line(line, result, file, tally, as_json=as_json)
                     show(done, total)
     report(str(tally))
@@ -142,6 +168,10 @@ def _given_options(context: typer.Context) -> Options:
             given[name] = json.loads(given[name])
         except (ValueError, RecursionError) as error:
             context.fail(f"--{name.replace('_', '-')} is not valid JSON: {error}")
+    if context.params["never_stop_early"]:
+        if "early_stopping" in given:
+            context.fail("--never-stop-early conflicts with --early-stopping and --no-early-stopping")
+        given["early_stopping"] = "never"
     return cast(Options, given)
 
 

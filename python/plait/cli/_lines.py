@@ -28,10 +28,12 @@ def open_input(path: Path | None) -> TextIO:
     return open(file, encoding="utf-8-sig", errors="surrogateescape", closefd=file != _STDIN)
 
 
-def open_output(path: Path | None) -> TextIO:
-    """The emptied file for results, or stdout for None or "-"."""
+def open_output(path: Path | None, *, keep: int = 0) -> TextIO:
+    """The file for results, emptied but for its first `keep` bytes, or stdout for None or "-"."""
     file = _file_or(path, _STDOUT)
-    return open(file, "w", encoding="utf-8", closefd=file != _STDOUT)
+    if keep:
+        os.truncate(file, keep)
+    return open(file, "a" if keep else "w", encoding="utf-8", closefd=file != _STDOUT)
 
 
 def refuse_same_file(source: TextIO, output: Path | None) -> None:

@@ -51,9 +51,9 @@ class Spelling:
 class Detokenizer:
     """The text that follows a prompt, piece by piece, without special tokens and never splitting a character."""
 
-    def __init__(self, spelling: Spelling | None, prompt: Iterable[int]) -> None:
+    def __init__(self, spelling: Spelling | None, *, opens_text: bool) -> None:
         self._spelling = spelling
-        self._at_start = spelling is not None and spelling.special.issuperset(prompt)
+        self._at_start = opens_text
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def feed(self, ids: Iterable[int], *, final: bool = False) -> str:

@@ -1,6 +1,8 @@
 """The files of a checkpoint folder: which ones matter, and reading the small ones."""
 
+import io
 import json
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ def needed_files(folder: Path) -> Iterator[str]:
     yield "tokenizer.json"
     if not (folder / "tokenizer.json").exists():
         yield from ("vocab.json", "merges.txt", "added_tokens.json")
+        yield from ("source.spm", "target.spm", "target_vocab.json", "spiece.model", "sentencepiece.bpe.model")
+        yield "tokenizer.model"
     yield _WEIGHTS
     if not (folder / _WEIGHTS).exists():
         yield _INDEX
@@ -36,9 +40,12 @@ def has_weights(folder: Path) -> bool:
 def require_safetensors(folder: Path, model: str) -> None:
     """Refuse a checkpoint whose weights are absent or in another format."""
     if not (folder / _WEIGHTS).exists() and not (folder / _INDEX).exists():
+        has_encoder = read_json(folder / "config.json").get("model_type") in ("bart", "marian", "mbart", "t5")
+        loaders = f"t.AutoModelFor{'Seq2Seq' if has_encoder else 'Causal'}LM, t.AutoTokenizer"
+        program = f'import sys, transformers as t; [a.from_pretrained(sys.argv[1]).save_pretrained("converted") for a in ({loaders})]'
         raise CheckpointError(
-            f"{model} has no {_WEIGHTS} or {_INDEX}; Plait reads no other weights "
-            "(transformers' save_pretrained converts a pytorch_model.bin)"
+            f"{model} has no {_WEIGHTS} or {_INDEX}, and Plait reads no other weights. "
+            f"To convert a pytorch_model.bin, run: {shlex.join(['python', '-c', program, model])}"
         )
 
 
@@ -56,14 +63,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file, which must not be the stand-in that a clone without Git LFS leaves."""
+    """The text of a file."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), encoding="utf-8-sig").read()
+    except UnicodeError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
-    if text.startswith("version https://git-lfs"):
+
+
+def read_bytes(path: Path) -> bytes:
+    """The contents of a file, which must not be the stand-in that a clone without Git LFS leaves."""
+    try:
+        contents = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
+    if contents.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder")
-    return text
+    return contents
 
 
 def _shards(folder: Path) -> list[str]:

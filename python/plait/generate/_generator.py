@@ -27,11 +27,11 @@ class Generator:
         model: A Hugging Face Hub name, or a folder with config.json and safetensors.
         revision: The branch, tag or commit of a Hub name.
         weight_dtype: "auto" (as stored), "f32", "bf16", "f16", "int8" or "int4".
-        kv_dtype: "auto", "f32", "bf16" or "f16".
+        kv_dtype: "auto", "f32", "bf16", "f16" or "int8".
         kv_memory: The KV cache's budget, in bytes or as in "2GiB". By default, a share of the free memory.
         device: Where the model runs.
         threads: By default, the physical cores that this process may use.
-        max_batch_size: The most sequences decoded together.
+        max_batch_size: The most sequences decoded together. Each beam is one.
         prefill_chunk: The most prompt tokens computed in one step.
         on_progress: Called with (done, total) while the weights load.
     """
@@ -54,7 +54,8 @@ class Generator:
         folder = locate(model, revision)
         # Parsing a tokenizer takes much scratch memory, which should be gone before the weights arrive.
         self._encoder = PromptEncoder(folder)
-        self._spelling = Spelling(self._encoder.tokenizer) if self._encoder.tokenizer else None
+        vocabularies = self._encoder.vocabularies
+        self._spelling = Spelling(vocabularies.target.tokenizer) if vocabularies else None
         self._engine = _native.Generator(
             str(folder),
             weight_dtype=weight_dtype,
@@ -66,6 +67,7 @@ class Generator:
             prefill_chunk=prefill_chunk,
             on_progress=on_progress,
         )
+        self._source_limit = self.info.max_source_positions
         # Many batches, so that short requests keep the engine busy while a long one holds up the results.
         self._map_window = max(8 * max_batch_size, 256)
 
@@ -115,7 +117,10 @@ class Generator:
         prompts: Prompt | Iterable[Prompt],
         targets: str | Sequence[int] | Iterable[str | Sequence[int]] | None = None,
     ) -> list[list[float]]:
-        """For each prompt, the log-probabilities of its target's tokens, or else of its own tokens but the first."""
+        """For each prompt, the log-probabilities of its target's tokens, or else of its own tokens but the first.
+
+        Encoder-decoder and prefix language models need targets.
+        """
         contexts = as_prompts(prompts)
         endings = [None] * len(contexts) if targets is None else as_prompts(targets)
         if len(endings) != len(contexts):
@@ -125,22 +130,28 @@ class Generator:
             return [handle.wait().sequences[0].log_probs for handle in handles]
 
     def _score(self, prompt: Prompt, target: str | Sequence[int] | None) -> _native.Request:
-        ids = self._encoder.encode(prompt)
+        ids = self._encode(prompt, {})
         if not ids:
             raise ValueError("the prompt is empty")
         if target is None:
-            return self._engine.score(ids, 1)
-        return self._engine.score(ids + self._encoder.encode_target(target), len(ids))
+            return self._engine.score(ids, None)
+        return self._engine.score(ids + self._encoder.encode_target(target, whole=self._source_limit > 0), len(ids))
+
+    def _encode(self, prompt: Prompt, options: Options) -> list[int]:
+        return self._encoder.encode(prompt, options, self._source_limit)
 
     def _submitter(self, options: Options) -> Callable[[Prompt], Request]:
         """Check `options` once, and give the function that submits a prompt with them."""
         has_stop_strings = options.get("stop_strings") is not None or self._engine.has_stop_strings
-        parsed = _native.Options(to_json(options), self._token_bytes if has_stop_strings else None)
+        as_json = to_json(self._encoder.languages.with_target(options))
+        parsed = _native.Options(as_json, self._token_bytes if has_stop_strings else None)
         self._engine.check(parsed)
+        self._encoder.check(options, self._source_limit)
 
         def submit(prompt: Prompt) -> Request:
-            ids = self._encoder.encode(prompt, options.get("chat_template_kwargs"))
-            return Request(self._engine, self._engine.submit(ids, parsed), ids, self._spelling)
+            ids = self._encode(prompt, options)
+            continued = parsed.decoder_input_ids or [] if self._source_limit else ids
+            return Request(self._engine, self._engine.submit(ids, parsed), ids, self._spelling, continued)
 
         return submit
 

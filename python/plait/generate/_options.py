@@ -3,10 +3,18 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 # JSON has no infinity, which transformers' users write to ban a sequence. No logit survives this either.
 _BAN = -1e30
+# The options that concern text, which the engine never sees.
+_TEXT_OPTIONS: dict[str, type] = {
+    "prefix": str,
+    "source_lang": str,
+    "target_lang": str,
+    "truncate": bool,
+    "chat_template_kwargs": Mapping,
+}
 
 
 class Options(TypedDict, total=False):
@@ -16,6 +24,7 @@ class Options(TypedDict, total=False):
     min_new_tokens: int | None
     max_length: int | None
     min_length: int | None
+    rel_len: bool | None
     eos_token_id: int | Sequence[int] | None
     stop_strings: str | Sequence[str] | None
 
@@ -26,7 +35,20 @@ class Options(TypedDict, total=False):
     min_p: float | None
     seed: int | None
     num_return_sequences: int | None
+
     num_beams: int | None
+    length_penalty: float | None
+    length_penalty_alpha: float | None
+    diversity_rate: float | None
+    early_stopping: bool | Literal["never"] | None
+
+    prompt_lookup_num_tokens: int | None
+
+    decoder_start_token_id: int | None
+    bos_token_id: int | None
+    decoder_input_ids: Sequence[int] | None
+    token_type_ids: Sequence[int] | None
+    role_ids: Sequence[int] | None
 
     repetition_penalty: float | None
     encoder_repetition_penalty: float | None
@@ -41,19 +63,23 @@ class Options(TypedDict, total=False):
     forced_eos_token_id: int | Sequence[int] | None
     renormalize_logits: bool | None
 
+    prefix: str | None
+    source_lang: str | None
+    target_lang: str | None
+    truncate: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
     # Accepted for code written against transformers; they have no effect.
     pad_token_id: int | None
-    bos_token_id: int | None
     use_cache: bool | None
 
 
 def to_json(options: Options) -> str:
     """The options that concern the engine, as one JSON object."""
     values = dict(options)
-    if not isinstance(variables := values.pop("chat_template_kwargs", None), Mapping | None):
-        raise TypeError(f"chat_template_kwargs must map names to values, got {type(variables).__name__}")
+    for name, kind in _TEXT_OPTIONS.items():
+        if not isinstance(value := values.pop(name, None), kind | None):
+            raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
     if "sequence_bias" in values:
         values["sequence_bias"] = _bias_pairs(values["sequence_bias"])
     return "{" + ",".join(f"{json.dumps(name)}:{_dump(name, value)}" for name, value in values.items()) + "}"

@@ -1,13 +1,18 @@
 """From a prompt of any kind to token ids."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from tokenizers import Encoding
 
 from plait.generate._files import read_text
-from plait.generate._tokenizer import load_tokenizer, named_tokens
+from plait.generate._languages import Languages
+from plait.generate._options import Options
+from plait.generate._tokenizer import Vocabulary, load_vocabularies, named_tokens
 
 if TYPE_CHECKING:
     from plait.generate._chat import ChatTemplate
@@ -29,32 +34,58 @@ class PromptEncoder:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.tokenizer, self._settings = load_tokenizer(folder)
+        self.vocabularies = load_vocabularies(folder)
+        self.languages = Languages(self.vocabularies)
+        self._settings = self.vocabularies.settings if self.vocabularies else {}
 
-    def encode(self, prompt: Prompt, template_variables: Mapping[str, Any] | None = None) -> list[int]:
+    def check(self, options: Options, source_limit: int) -> None:
+        """Refuse options that would fail whatever the prompt. `source_limit` is 0 for a model with no encoder."""
+        if options.get("truncate") and not source_limit:
+            raise ValueError("truncate needs an encoder-decoder model: cutting a prompt would change what it continues")
+        self.languages.source_frame(options)
+
+    def encode(self, prompt: Prompt, options: Options, source_limit: int) -> list[int]:
         """The ids of a prompt, with the special tokens that the model expects."""
+        ids, closing = self._encode_whole(prompt, options)
+        if options.get("truncate"):
+            limit = max(min(source_limit, int(self._settings.get("model_max_length") or source_limit)), closing + 1)
+            del ids[limit - closing : len(ids) - closing]
+        return ids
+
+    def encode_target(self, target: str | Sequence[int], *, whole: bool) -> list[int]:
+        """The ids of something that follows a prompt, or of a `whole` text for a decoder, with its special tokens."""
+        if not isinstance(target, str):
+            return _as_ids(_as_list(target))
+        if self.languages:
+            raise ValueError("a multilingual model's targets must be token ids, with their language's code")
+        return list(self._tokenize(target, side="target", add_special_tokens=whole).ids)
+
+    def _encode_whole(self, prompt: Prompt, options: Options) -> tuple[list[int], int]:
+        """The ids, and how many at their end close the text."""
+        prefix = options.get("prefix") or ""
         if isinstance(prompt, str):
-            return self._tokenize(prompt, add_special_tokens=True)
+            text = prefix + (" " if prefix.endswith(":") else "") + prompt
+            encoding = self._tokenize(text, side="source", add_special_tokens=True)
+            before, after = self.languages.source_frame(options)
+            closing = len(list(itertools.takewhile(bool, reversed(encoding.special_tokens_mask))))
+            return [*before, *encoding.ids, *after], closing + len(after)
         items = _as_list(prompt)
+        if items and (prefix or options.get("source_lang")):
+            raise ValueError(f"{'prefix' if prefix else 'source_lang'} needs plain text, not token ids or a chat")
         if items and all(isinstance(item, Mapping) for item in items):
-            text = self._chat_template.render(items, template_variables or {})
-            return self._tokenize(text, add_special_tokens=False)  # the template writes its own BOS
-        return _as_ids(items)
+            text = self._chat_template.render(items, options.get("chat_template_kwargs") or {})
+            return list(self._tokenize(text, side="source", add_special_tokens=False).ids), 0  # it writes its own BOS
+        return _as_ids(items), 1
 
-    def encode_target(self, target: str | Sequence[int]) -> list[int]:
-        """The ids of something that follows a prompt."""
-        if isinstance(target, str):
-            return self._tokenize(target, add_special_tokens=False)
-        return _as_ids(_as_list(target))
-
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if self.tokenizer is None:
+    def _tokenize(self, text: str, *, side: Literal["source", "target"], add_special_tokens: bool) -> Encoding:
+        if self.vocabularies is None:
             raise ValueError(f"{self._folder} has no tokenizer.json, so the model takes token ids, not text")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid UTF-8 at character {error.start + 1}") from None
-        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        vocabulary: Vocabulary = getattr(self.vocabularies, side)
+        return vocabulary.encode(text, add_special_tokens=add_special_tokens)
 
     @cached_property
     def _chat_template(self) -> "ChatTemplate":

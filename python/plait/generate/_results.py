@@ -23,7 +23,7 @@ class Completion:
     log_probs: list[float] = field(repr=False)
     """The log-probability of each new token."""
     score: float
-    """The sum of `log_probs`."""
+    """The sum of `log_probs`, which beam search divides by its length penalty."""
     finish_reason: Literal["stop", "length", "cancelled"]
 
 

@@ -7,30 +7,47 @@ puts the class's own pipeline around them; tokenizer_config.json then adds token
 import ctypes
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Encoding, Tokenizer, models, processors
 
 from plait._native import CheckpointError
+from plait.generate import _sentencepiece
 from plait.generate._files import read_json, read_text
-
-Settings = dict[str, Any]
-
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+from plait.generate._recipes import RECIPES, Recipe, Settings, find_recipe
 
 
-def load_tokenizer(folder: Path) -> tuple[Tokenizer | None, Settings]:
-    """The folder's tokenizer, if it has one, and its settings (named tokens, chat template)."""
+class Vocabulary(NamedTuple):
+    """A tokenizer, and for Marian, what cuts text into the pieces that it then looks up."""
+
+    tokenizer: Tokenizer
+    split: Callable[[str], list[str]] | None = None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> Encoding:
+        """The tokens of `text`."""
+        pieces = self.split(text) if self.split else text
+        return self.tokenizer.encode(pieces, is_pretokenized=bool(self.split), add_special_tokens=add_special_tokens)
+
+
+class Vocabularies(NamedTuple):
+    """What a checkpoint says about text. Only Marian reads with one vocabulary and writes with another."""
+
+    source: Vocabulary
+    target: Vocabulary
+    settings: Settings  # named tokens, the chat template and so on
+    recipe: Recipe | None
+
+
+def load_vocabularies(folder: Path) -> Vocabularies | None:
+    """The folder's tokenizer, if it has one."""
     try:
-        tokenizer = _read_vocabulary(folder)
-        _return_freed_memory()
-        return tokenizer, _configure(tokenizer, folder) if tokenizer else {}
+        loaded = _load(folder)
     except CheckpointError:
         raise
     except Exception as error:  # `tokenizers` raises plain Exception
         raise CheckpointError(f"the tokenizer files in {folder} are damaged: {error}") from error
+    _return_freed_memory()
+    return loaded
 
 
 def named_tokens(settings: Settings) -> dict[str, str]:
@@ -42,12 +59,49 @@ def named_tokens(settings: Settings) -> dict[str, str]:
     }
 
 
-def _read_vocabulary(folder: Path) -> Tokenizer | None:
+def _load(folder: Path) -> Vocabularies | None:
+    settings = read_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:
+        settings |= read_json(folder / "special_tokens_map.json")
+    recipe = find_recipe(settings, read_json(folder / "config.json"))
+    if (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists():
+        recipe = recipe or RECIPES["LlamaTokenizer"]
+    settings = (recipe.default_tokens if recipe else {}) | settings
+    if isinstance(settings.get("extra_special_tokens"), dict):
+        settings |= settings.pop("extra_special_tokens")
+
+    if (folder / "source.spm").exists() and not (folder / "tokenizer.json").exists():
+        source = _marian_side(folder, "source.spm", "vocab.json", settings)
+        target_ids = "target_vocab.json" if settings.get("separate_vocabs") else None
+        return Vocabularies(
+            source, _marian_side(folder, "target.spm", target_ids or source.tokenizer, settings), settings, recipe
+        )
+    if (tokenizer := _read_tokenizer(folder, settings, recipe)) is None:
+        return None
+    _configure(tokenizer, folder, settings, recipe)
+    return Vocabularies(Vocabulary(tokenizer), Vocabulary(tokenizer), settings, recipe)
+
+
+def _read_tokenizer(folder: Path, settings: Settings, recipe: Recipe | None) -> Tokenizer | None:
     if (folder / "tokenizer.json").exists():
         return Tokenizer.from_str(read_text(folder / "tokenizer.json"))
     if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
         return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    if (file := folder / "spiece.model").exists():
+        return _sentencepiece.read_t5(file, settings.get("extra_ids", 100))
+    if (file := folder / "sentencepiece.bpe.model").exists():
+        return _sentencepiece.read_mbart(file, recipe.languages if recipe else ())
+    if (file := folder / "tokenizer.model").exists():
+        return _sentencepiece.read_llama(file)
     return None
+
+
+def _marian_side(folder: Path, pieces: str, ids: str | Tokenizer, settings: Settings) -> Vocabulary:
+    """`ids` names a file of them, or is the other side's tokenizer."""
+    if isinstance(ids, str):
+        ids = _sentencepiece.read_marian_ids(folder / ids, named_tokens(settings)["unk_token"])
+        _configure(ids, folder, settings, RECIPES["MarianTokenizer"])
+    return Vocabulary(ids, _sentencepiece.marian_splitter(folder / pieces, ids))
 
 
 def _return_freed_memory() -> None:
@@ -56,34 +110,27 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def _configure(tokenizer: Tokenizer, folder: Path) -> Settings:
-    settings = read_json(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:
-        settings |= read_json(folder / "special_tokens_map.json")
-    if recipe := _RECIPES.get(_class_name(settings, read_json(folder / "config.json"))):
-        settings = recipe.default_tokens | settings
-        if isinstance(tokenizer.model, models.BPE):
-            recipe.set_pipeline(tokenizer, settings)
-    if isinstance(settings.get("extra_special_tokens"), dict):
-        settings |= settings.pop("extra_special_tokens")
-
+def _configure(tokenizer: Tokenizer, folder: Path, settings: Settings, recipe: Recipe | None) -> None:
+    fitting = recipe if recipe and isinstance(tokenizer.model, recipe.model) else None
+    if fitting:
+        fitting.set_pipeline(tokenizer, settings)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    if (folder / "tokenizer.json").exists():
-        _add_tokens(tokenizer, settings)
-    else:  # the older files that tokenizer.json replaced
+
+    complete = (folder / "tokenizer.json").exists()  # or else these are the older files that it replaced
+    if not complete:
         added = read_json(folder / "added_tokens.json")
         tokenizer.add_tokens(sorted(added, key=added.__getitem__))
-        _add_tokens(tokenizer, settings)
-        _frame(tokenizer, settings)
-    return settings
-
-
-def _class_name(settings: Settings, config: Settings) -> str:
-    family = config.get("model_type", "")
-    named = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    return str(_FORCED_CLASS.get(family) or named or _DEFAULT_CLASS.get(family)).removesuffix("Fast")
+    _add_tokens(tokenizer, settings)
+    if fitting and fitting.frame:
+        _frame(tokenizer, settings, fitting.frame.split())
+    elif not complete:
+        _frame(
+            tokenizer,
+            settings,
+            [part for part in ("bos_token", "$A", "eos_token") if settings.get(f"add_{part}", part == "$A")],
+        )
 
 
 def _add_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
@@ -100,63 +147,11 @@ def _add_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.add_special_tokens([token for token in special_tokens if token not in present])
 
 
-def _frame(tokenizer: Tokenizer, settings: Settings) -> None:
-    """Put BOS before and EOS after each text, where the settings ask for them."""
+def _frame(tokenizer: Tokenizer, settings: Settings, template: list[str]) -> None:
+    """Put named tokens around each text, which is "$A" in `template`."""
     named = named_tokens(settings)
-    bos, eos = ([named[name]] if settings.get(f"add_{name}") else [] for name in ("bos_token", "eos_token"))
+    tokens = {named[part] for part in template if part != "$A"}
     tokenizer.post_processor = processors.TemplateProcessing(
-        single=[*bos, "$A", *eos], special_tokens=[(token, tokenizer.token_to_id(token)) for token in bos + eos]
+        single=[named.get(part, part) for part in template],
+        special_tokens=[(token, tokenizer.token_to_id(token)) for token in tokens],
     )
-
-
-def _set_merging(tokenizer: Tokenizer, *, byte_fallback: bool) -> None:
-    flags = {"dropout": None, "unk_token": None, "ignore_merges": False, "byte_fallback": byte_fallback}
-    for flag, value in flags.items():
-        setattr(tokenizer.model, flag, value)
-
-
-def _gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
-    _set_merging(tokenizer, byte_fallback=False)
-    tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
-    tokenizer.decoder = decoders.ByteLevel()
-
-
-def _qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
-    _set_merging(tokenizer, byte_fallback=False)
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_QWEN2_WORDS), behavior="isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-
-
-def _llama(tokenizer: Tokenizer, settings: Settings) -> None:
-    if isinstance(tokenizer.decoder, decoders.ByteLevel):
-        return  # mislabelled, as DeepSeek's are: this pipeline would drop every space
-    prefix_space = settings.get("add_prefix_space") is not False
-    scheme = ("always" if settings.get("legacy") else "first") if prefix_space else "never"
-    _set_merging(tokenizer, byte_fallback=True)
-    tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(replacement="▁", prepend_scheme=scheme, split=False)
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", int(prefix_space))]
-    )
-
-
-class _Recipe(NamedTuple):
-    set_pipeline: Callable[[Tokenizer, Settings], None]
-    default_tokens: Settings
-
-
-_RECIPES = {
-    "GPT2Tokenizer": _Recipe(_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")),
-    "Qwen2Tokenizer": _Recipe(_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")),
-    "LlamaTokenizer": _Recipe(_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
-}
-# By model type: the class used whatever the files name, and the class used when they name none.
-_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": "TokenizersBackend"}
-_DEFAULT_CLASS = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}

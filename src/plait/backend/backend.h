@@ -27,6 +27,7 @@ struct Backend {
   void (*run)(const Stream& stream, FunctionRef<void()> body);
 
   int64_t (*packed_bytes)(const PackedMatrix&);
+  int matmul_variants;
   int64_t page_tokens;
   int64_t (*page_bytes)(const KvPages&);
 

@@ -34,7 +34,8 @@ struct PackArgs {
   TensorView up;       // The same again for a gated matrix, whose `weights` are the gate.
 };
 
-/// out = activation(x·Wᵀ + bias) + residual, or when gated, activation(x·Gᵀ + bias₀) * (x·Uᵀ + bias₁) + residual.
+/// out = activation(scale·x·Wᵀ + bias) + residual, or when gated,
+/// out = activation(scale·x·Gᵀ + bias₀) * (scale·x·Uᵀ + bias₁) + residual.
 struct MatmulArgs {
   TensorView x;  // [rows, inputs]
   PackedMatrix weights;
@@ -42,12 +43,18 @@ struct MatmulArgs {
   Activation activation = Activation::none;
   TensorView residual;  // Optional: [rows, outputs]. May be `out`.
   TensorView out;       // [rows, outputs]
+  float scale = 1;
+  int variant = 0;  // One of `Backend::matmul_variants` ways to divide the work, which all give the same bits.
 };
 
-/// out[i] = table[ids[i]], or += when accumulating. Reading a packed matrix lets a tied head be stored once.
+/// out[i] = scale·table[first_row + ids[i]], or += when accumulating. Reading a packed matrix lets a tied head be
+/// stored once.
 struct EmbedArgs {
   PackedMatrix table;
   std::span<const int32_t> ids;
+  int32_t first_row = 0;
+  int32_t padding_id = -1;  // Its row counts as zero.
+  float scale = 1;
   bool accumulate = false;
   TensorView out;  // [ids, table.inputs]
 };
@@ -89,7 +96,7 @@ struct KvPages {
   static constexpr int64_t kMaxHeadDim = 512;
 
   std::byte* data = nullptr;
-  DType dtype = DType::f32;
+  DType dtype = DType::f32;  // A float type, or int8 with a scale for each key and each value.
   int64_t layers = 0;
   int64_t heads = 0;
   int64_t head_dim = 0;
@@ -110,10 +117,15 @@ struct BatchedSequence {
   int32_t queries;
   int32_t length;      // Cached positions, the queries' own included.
   int32_t first_page;  // Where its pages start in the block table.
+  /// Every query sees at least this many first positions. If that is all of them, there may be any number of queries.
+  int32_t bidirectional = 0;
 };
 
-/// Causal softmax attention over cached keys and values. Query head h reads KV head h / (query heads / KV heads).
+/// Softmax attention over cached keys and values. Query head h reads KV head h / (query heads / KV heads).
 struct AttentionArgs {
+  /// This many entries at each end of a row of `position_bias` must be equal.
+  static constexpr int64_t kBiasMargin = 32;
+
   TensorView queries;  // [tokens, query heads, head_dim]
   KvPages pages;
   int64_t layer = 0;
@@ -122,6 +134,8 @@ struct AttentionArgs {
   float scale = 1;
   int64_t window = 0;  // Position q sees keys q - window < k <= q. 0 means all up to q.
   TensorView out;      // As `queries`.
+  /// Optional: [query heads, 2·reach + 1]. Entry reach + clamp(k - q, -reach, reach) is added to the scaled score.
+  TensorView position_bias;
 };
 
 /// A change to one token's score. Every score processor comes down to a few of these.
@@ -152,12 +166,20 @@ struct Selection {
   float top_p = 1;
   float min_p = 0;
   double draw = 0;  // Uniform in [0, 1).
+
+  int32_t first_choice = 0;  // Where its choices go.
+  /// For beam search, which wants this many different tokens, in order of merit or of drawing. Edits then apply to
+  /// log-probabilities, and choices report the processed ones. Draws are ranked by these plus `gumbel_noise`.
+  int32_t candidates = 0;
+  int32_t min_kept = 1;  // So many tokens survive top-k, top-p and min-p.
+
+  int32_t choices() const { return candidates > 0 ? candidates : 1; }
 };
 
 struct Choice {
   /// The logits hold NaN or infinity.
   static constexpr int32_t kNotFinite = -1;
-  /// The edits left no token with a finite score.
+  /// The edits left no token, or no further candidate, with a finite score.
   static constexpr int32_t kAllBanned = -2;
 
   int32_t token;

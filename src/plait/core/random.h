@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <bit>
+#include <cmath>
 #include <cstdint>
 
 namespace plait {
@@ -22,6 +24,12 @@ constexpr std::array<uint32_t, 4> random_bits(uint64_t key, std::array<uint32_t,
 constexpr double random_fraction(uint64_t seed, uint32_t stream, uint32_t position) {
   const auto bits = random_bits(seed, {position, stream, 0, 0});
   return static_cast<double>((uint64_t{bits[0]} << 32 | bits[1]) >> 11) * 0x1p-53;
+}
+
+/// Sorting items by log-probability plus this noise draws them without replacement. `draw` is a random fraction.
+inline float gumbel_noise(double draw, int32_t item) {
+  constexpr double kAboveZero = 0x1p-60;
+  return static_cast<float>(-std::log(-std::log(random_fraction(std::bit_cast<uint64_t>(draw), 0, item) + kAboveZero)));
 }
 
 }  // namespace plait

@@ -93,6 +93,25 @@ int64_t Machine::available_memory() const {
   return std::max<int64_t>(available, 0);
 }
 
+std::string Machine::processor() const {
+  std::ifstream in(root_ / "proc/cpuinfo");
+  std::string description;
+  for (std::string line; std::getline(in, line) && !line.empty();) {
+    if (line.starts_with("model") || line.starts_with("cache size") || line.starts_with("CPU part"))
+      description += line;
+  }
+  return description;
+}
+
+fs::path user_cache_folder() {
+  const auto folder_in = [](const char* variable) {
+    const char* value = std::getenv(variable);
+    return value != nullptr && value[0] == '/' ? fs::path(value) : fs::path();
+  };
+  if (!folder_in("XDG_CACHE_HOME").empty()) return folder_in("XDG_CACHE_HOME");
+  return folder_in("HOME").empty() ? fs::path() : folder_in("HOME") / ".cache";
+}
+
 int default_threads() {
   static const int kThreads = Machine().usable_cores();
   return kThreads;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 
 namespace plait {
 
@@ -16,11 +17,17 @@ class Machine {
   /// The bytes that could be allocated without swapping or passing a cgroup limit.
   int64_t available_memory() const;
 
+  /// What kind of processor it has, in no fixed form.
+  std::string processor() const;
+
  private:
   std::filesystem::path root_;
 };
 
 /// The usable cores, as they were at the first call.
 int default_threads();
+
+/// $XDG_CACHE_HOME or ~/.cache; empty if neither can be known.
+std::filesystem::path user_cache_folder();
 
 }  // namespace plait

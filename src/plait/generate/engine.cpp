@@ -1,7 +1,7 @@
 #include "plait/generate/engine.h"
 
-#include "plait/core/check.h"
 #include "plait/core/integers.h"
+#include "plait/generate/intake.h"
 
 namespace plait {
 namespace {
@@ -12,7 +12,9 @@ constexpr int64_t kIdleKvBytes = 16 * kMiB;
 Scheduler make_scheduler(const Model& model, const GeneratorOptions& options) {
   const int64_t page_bytes = model.backend.page_bytes(model.kv);
   const int64_t idle_pages = options.kv_memory ? model.kv_pages : kIdleKvBytes / page_bytes;
-  return {KvCache(model.kv_pages, model.backend.page_tokens, idle_pages),
+  // Otherwise a token's keys depend on more than the tokens before it.
+  const bool shares_prefixes = !model.network.encoder && !model.network.bidirectional_prompt;
+  return {KvCache(model.kv_pages, model.backend.page_tokens, idle_pages, shares_prefixes),
           {.sequences = options.max_batch_size, .tokens = options.prefill_chunk, .page_bytes = page_bytes}};
 }
 
@@ -34,43 +36,22 @@ Engine::~Engine() {
 }
 
 std::shared_ptr<Mailbox> Engine::generate(TokenIds prompt, const GenerateOptions& options) {
-  GenerateOptions complete = model_.defaults.complete(options);
-  const int64_t length = std::ssize(prompt);
-  const auto job = make_job(std::move(prompt), length);
-  job->branches.resize(complete.num_return_sequences.value_or(1));
-  job->search.emplace(std::move(complete), length, info().max_positions);
-  return enqueue(job);
+  return enqueue(make_generating_job(model_, std::move(prompt), options));
 }
 
-std::shared_ptr<Mailbox> Engine::score(TokenIds tokens, int64_t first) {
-  const int64_t length = std::ssize(tokens);
-  const auto job = make_job(std::move(tokens), first);
-  require(1 <= first && first <= length, "the first token to score must have an index from 1 to ", length, ", got ",
-          first);
-  require(length <= info().max_positions, "there are ", length, " tokens to score, but the model has only ",
-          info().max_positions, " positions");
-  if (first < length) return enqueue(job);
-  job->branches.front().finish_reason = FinishReason::length;
-  job->mailbox->finish(job->result());
-  return job->mailbox;
+std::shared_ptr<Mailbox> Engine::score(TokenIds tokens, std::optional<int64_t> first) {
+  return enqueue(make_scoring_job(model_, std::move(tokens), first));
 }
 
-std::shared_ptr<Job> Engine::make_job(TokenIds tokens, int64_t prompt_length) const {
-  require(!tokens.empty() && prompt_length != 0, "the prompt is empty");
-  check_tokens("the prompt", tokens, info().vocab_size);
-  auto job = std::make_shared<Job>();
-  job->mailbox = std::make_shared<Mailbox>(any_cancelled_);
-  job->prompt_length = prompt_length;
-  job->branches.push_back({.tokens = std::move(tokens)});
-  return job;
-}
+void Engine::check(const GenerateOptions& options) const { complete_options(model_, options); }
 
 std::shared_ptr<Mailbox> Engine::enqueue(const std::shared_ptr<Job>& job) {
-  // With room for one whole sequence, the oldest can always finish. Its last token is never cached.
-  const int64_t cached = round_up(job->max_length() - 1, model_.backend.page_tokens);
-  const int64_t bytes = cached * info().kv_bytes_per_token;
-  require(bytes <= info().kv_memory, "a request of up to ", job->max_length(), " tokens needs ", ByteCount{bytes},
-          " of KV cache, but the budget is ", ByteCount{info().kv_memory}, "; raise kv_memory or lower max_new_tokens");
+  job->mailbox = std::make_shared<Mailbox>(any_cancelled_);
+  if (job->prompt_length == job->max_length()) {  // There is nothing to score.
+    job->branches.front().finish_reason = FinishReason::length;
+    job->finish();
+    return job->mailbox;
+  }
   {
     const std::scoped_lock lock(mutex_);
     arrivals_.push_back(job);
@@ -104,6 +85,7 @@ bool Engine::take_news() {
   const std::scoped_lock lock(mutex_);
   for (auto& job : arrivals_) scheduler_.add(std::move(job));
   arrivals_.clear();
+  stats_ = scheduler_.stats();
   if (any_cancelled_->exchange(false) || closing_) scheduler_.drop_cancelled(closing_);
   return !scheduler_.idle();
 }

@@ -24,7 +24,8 @@ class Engine {
   ~Engine();
 
   std::shared_ptr<Mailbox> generate(TokenIds prompt, const GenerateOptions& options);
-  std::shared_ptr<Mailbox> score(TokenIds tokens, int64_t first);
+  std::shared_ptr<Mailbox> score(TokenIds tokens, std::optional<int64_t> first);
+  void check(const GenerateOptions& options) const;
 
   const Process& process() const { return process_; }
   const Defaults& defaults() const { return model_.defaults; }
@@ -32,7 +33,6 @@ class Engine {
   GeneratorStats stats();
 
  private:
-  std::shared_ptr<Job> make_job(TokenIds tokens, int64_t prompt_length) const;
   std::shared_ptr<Mailbox> enqueue(const std::shared_ptr<Job>& job);
   void serve();
   bool await_arrivals();

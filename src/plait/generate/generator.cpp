@@ -55,7 +55,7 @@ Request Generator::submit(TokenIds prompt, const GenerateOptions& options) {
   return Request(engine().generate(std::move(prompt), options));
 }
 
-Request Generator::submit_scoring(TokenIds tokens, int64_t first) {
+Request Generator::submit_scoring(TokenIds tokens, std::optional<int64_t> first) {
   return Request(engine().score(std::move(tokens), first));
 }
 
@@ -77,7 +77,8 @@ std::vector<std::vector<float>> Generator::log_probs(const std::vector<TokenIds>
   for (size_t i = 0; i < prompts.size(); ++i) {
     TokenIds tokens = prompts[i];
     if (!targets.empty()) tokens.insert(tokens.end(), targets[i].begin(), targets[i].end());
-    requests.push_back(submit_scoring(std::move(tokens), targets.empty() ? 1 : std::ssize(prompts[i])));
+    requests.push_back(
+        submit_scoring(std::move(tokens), targets.empty() ? std::nullopt : std::optional(std::ssize(prompts[i]))));
   }
   std::vector<std::vector<float>> results;
   results.reserve(requests.size());
@@ -85,7 +86,7 @@ std::vector<std::vector<float>> Generator::log_probs(const std::vector<TokenIds>
   return results;
 }
 
-void Generator::check(const GenerateOptions& options) const { engine().defaults().complete(options); }
+void Generator::check(const GenerateOptions& options) const { engine().check(options); }
 const GenerateOptions& Generator::defaults() const { return engine().defaults().options(); }
 const ModelInfo& Generator::info() const { return engine().info(); }
 GeneratorStats Generator::stats() const { return engine().stats(); }

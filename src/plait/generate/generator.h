@@ -25,7 +25,7 @@ class PLAIT_API Request {
   ~Request();
 
   /// Waits for tokens that earlier calls have not returned, and gives none once the request has ended. With several
-  /// sequences, the best one's tokens come at the end. Throws what made the request fail.
+  /// sequences or beams, the best one's tokens come at the end. Throws what made the request fail.
   TokenIds next();
 
   /// Waits for the end. Throws what made the request fail.
@@ -57,6 +57,8 @@ struct ModelInfo {
   std::string family;
   int64_t vocab_size = 0;
   int64_t max_positions = 0;
+  /// The most tokens that the encoder takes, or 0 if there is none.
+  int64_t max_source_positions = 0;
   DType weight_dtype = DType::f32;
   DType kv_dtype = DType::f32;
   int64_t threads = 0;
@@ -77,6 +79,9 @@ struct GeneratorStats {
   int64_t reused_tokens = 0;
   /// Times that a sequence gave up its cache to an older one, to be recomputed later.
   int64_t preemptions = 0;
+  /// Tokens that prompt lookup guessed, and those of them that were right.
+  int64_t guessed_tokens = 0;
+  int64_t accepted_tokens = 0;
   /// The most that live sequences held at once.
   int64_t peak_kv_bytes = 0;
 };
@@ -97,10 +102,12 @@ class PLAIT_API Generator {
   /// One result for each prompt.
   std::vector<Result> generate(const std::vector<TokenIds>& prompts, const GenerateOptions& options = {});
 
-  /// Starts on the log-probability of each of `tokens` from index `first` on, given those before it.
-  Request submit_scoring(TokenIds tokens, int64_t first = 1);
+  /// Starts on the log-probability of each of `tokens` from index `first` (or 1) on, given those before it. With an
+  /// encoder, those before `first` are the source.
+  Request submit_scoring(TokenIds tokens, std::optional<int64_t> first = {});
 
   /// For each prompt, the log-probabilities of its target's tokens, or without targets, of its own after the first.
+  /// Encoder-decoder and prefix language models need targets.
   std::vector<std::vector<float>> log_probs(const std::vector<TokenIds>& prompts,
                                             const std::vector<TokenIds>& targets = {});
 

@@ -6,8 +6,12 @@
 
 namespace plait {
 
-KvCache::KvCache(int64_t pages, int64_t page_tokens, int64_t idle_limit)
-    : capacity_(pages), page_tokens_(page_tokens), idle_limit_(idle_limit), index_(pages, page_tokens) {
+KvCache::KvCache(int64_t pages, int64_t page_tokens, int64_t idle_limit, bool shares_prefixes)
+    : capacity_(pages),
+      page_tokens_(page_tokens),
+      idle_limit_(idle_limit),
+      shares_prefixes_(shares_prefixes),
+      index_(pages, page_tokens) {
   pages_.reserve(pages);
   free_.reserve(pages);
 }
@@ -41,7 +45,8 @@ bool KvCache::extend(PageTable& table, std::span<const int32_t> tokens, std::vec
     index_.remove(table.pages.back());  // It may have been full before a truncation.
   }
   while (std::ssize(table.pages) < pages) table.pages.push_back(acquire());
-  for (int64_t full = table.length / page_tokens_; full < std::ssize(tokens) / page_tokens_; ++full) {
+  for (int64_t full = table.length / page_tokens_; shares_prefixes_ && full < std::ssize(tokens) / page_tokens_;
+       ++full) {
     index_.add(table.pages[full], prefix_before(table, full), tokens.subspan(full * page_tokens_, page_tokens_));
   }
   table.length = std::ssize(tokens);

@@ -20,7 +20,7 @@ struct PageTable {
 class KvCache {
  public:
   /// Beyond `idle_limit` idle pages it reuses the oldest rather than touch new memory.
-  KvCache(int64_t pages, int64_t page_tokens, int64_t idle_limit);
+  KvCache(int64_t pages, int64_t page_tokens, int64_t idle_limit, bool shares_prefixes = true);
 
   int64_t page_tokens() const { return page_tokens_; }
   int64_t available_pages() const { return capacity_ - held_; }
@@ -59,6 +59,7 @@ class KvCache {
   int64_t capacity_;
   int64_t page_tokens_;
   int64_t idle_limit_;
+  bool shares_prefixes_;
   PrefixIndex index_;
   std::vector<Page> pages_;  // Those that have ever been used.
   std::vector<int32_t> free_;

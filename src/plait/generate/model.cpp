@@ -7,6 +7,7 @@
 #include "plait/core/system.h"
 #include "plait/core/threads.h"
 #include "plait/generate/models/families.h"
+#include "plait/generate/tuning.h"
 
 namespace plait {
 namespace {
@@ -26,13 +27,15 @@ void check_options(const GeneratorOptions& options) {
   within("prefill_chunk", options.prefill_chunk, kMaxStepSize);
   require(options.weight_dtype != DType::int32, "weight_dtype must be f32, bf16, f16, int8 or int4, got int32");
   const DType kv_dtype = options.kv_dtype.value_or(DType::f32);
-  require(is_float(kv_dtype), "kv_dtype must be f32, bf16 or f16, got ", kv_dtype);
+  require(is_float(kv_dtype) || kv_dtype == DType::int8, "kv_dtype must be f32, bf16, f16 or int8, got ", kv_dtype);
 }
 
 DType default_kv_dtype(DType weights, DType stored) {
   if (is_float(weights)) return weights;
   return stored == DType::bf16 ? DType::bf16 : DType::f16;
 }
+
+int64_t max_source_positions(const Network& network) { return network.encoder ? network.encoder->max_positions : 0; }
 
 int64_t count_kv_pages(const Model& model, const GeneratorOptions& options, int64_t spare_memory) {
   const int64_t page_bytes = model.backend.page_bytes(model.kv);
@@ -42,31 +45,31 @@ int64_t count_kv_pages(const Model& model, const GeneratorOptions& options, int6
                               ByteCount{spare_memory}, " of memory that the weights leave");
     return std::min(*budget / page_bytes, kMaxPages);
   }
+  const int64_t positions = model.network.decoder.max_positions + max_source_positions(model.network);
   const int64_t full_batch =
-      options.max_batch_size * (ceil_div(model.decoder.max_positions, model.backend.page_tokens) + 1);
+      std::max(options.max_batch_size, kMaxBeams) * (ceil_div(positions, model.backend.page_tokens) + 2);
   return std::clamp<int64_t>(spare_memory / 2 / page_bytes, 1, std::min(full_batch, kMaxPages));
 }
 
 ModelInfo summarise(const Model& model, const Family& family) {
   const Backend& backend = model.backend;
   ModelInfo info{.family = std::string(family.model_type),
-                 .vocab_size = model.decoder.vocabulary,
-                 .max_positions = model.decoder.max_positions,
-                 .weight_dtype = model.decoder.layers.front().attention.qkv.weights.dtype,
+                 .vocab_size = model.network.decoder.vocabulary,
+                 .max_positions = model.network.decoder.max_positions,
+                 .max_source_positions = max_source_positions(model.network),
+                 .weight_dtype = model.network.decoder.layers.front().attention.qkv.weights.dtype,
                  .kv_dtype = model.kv.dtype,
                  .threads = model.stream.threads,
                  .weight_bytes = model.weight_memory.size(),
-                 .step_bytes = backend.packed_bytes(model.decoder.head),
                  .kv_bytes_per_token = backend.page_bytes(model.kv) / backend.page_tokens,
                  .kv_memory = model.kv_memory.size()};
-  for (const DecoderLayer& layer : model.decoder.layers) {
-    for (const Linear* linear :
-         {&layer.attention.qkv, &layer.attention.out, &layer.feed_forward.up, &layer.feed_forward.down}) {
-      const PackedMatrix& matrix = linear->weights;
-      info.step_bytes += backend.packed_bytes(matrix);
+  for_each_linear(model.network, [&](const Linear& linear, Use use) {
+    const PackedMatrix& matrix = linear.weights;
+    if (use != Use::source) info.step_bytes += backend.packed_bytes(matrix);
+    if (use == (model.network.encoder ? Use::source : Use::token)) {
       info.layer_weights += matrix.inputs * matrix.outputs * (matrix.gated ? 2 : 1);
     }
-  }
+  });
   return info;
 }
 
@@ -80,8 +83,8 @@ Model load_model(const std::filesystem::path& folder, const GeneratorOptions& op
   const StoredTensors stored = open_checkpoint(folder);
 
   Weights survey(backend, stored, options.weight_dtype);
-  Decoder outline = family.describe(config, survey);
-  const DType weight_dtype = outline.layers.front().attention.qkv.weights.dtype;
+  Network outline = family.describe(config, survey);
+  const DType weight_dtype = outline.decoder.layers.front().attention.qkv.weights.dtype;
   const int64_t needed = survey.bytes() + kWorkingMemory;
   const int64_t available = backend.available_memory();
   require<OutOfMemoryError>(needed <= available, "the model needs ", ByteCount{needed}, " of memory as ", weight_dtype,
@@ -90,12 +93,12 @@ Model load_model(const std::filesystem::path& folder, const GeneratorOptions& op
 
   Model model{.backend = backend,
               .stream = {.threads = static_cast<int>(options.threads.value_or(default_threads()))},
-              .defaults = Defaults(folder, outline.vocabulary),
-              .decoder = std::move(outline)};
+              .defaults = Defaults(folder, outline.decoder.vocabulary, outline.tokens),
+              .network = std::move(outline)};
   model.kv = {.dtype = options.kv_dtype.value_or(default_kv_dtype(weight_dtype, survey.stored_dtype())),
-              .layers = std::ssize(model.decoder.layers),
-              .heads = model.decoder.kv_heads,
-              .head_dim = model.decoder.head_dim};
+              .layers = std::ssize(model.network.decoder.layers),
+              .heads = model.network.decoder.kv_heads,
+              .head_dim = model.network.decoder.head_dim};
   model.kv_pages = count_kv_pages(model, options, available - needed);
   model.kv_memory = backend.allocate(model.kv_pages * backend.page_bytes(model.kv));
   model.kv.data = model.kv_memory.data();
@@ -105,8 +108,10 @@ Model load_model(const std::filesystem::path& folder, const GeneratorOptions& op
   };
   model.weight_memory = backend.allocate(survey.bytes());
   Weights weights(backend, stored, options.weight_dtype, model.weight_memory.data(), report);
-  backend.run(model.stream, [&] { model.decoder = family.describe(config, weights); });
+  backend.run(model.stream, [&] { model.network = family.describe(config, weights); });
   report(survey.bytes());
+  const Tuning tuning(backend, model.stream);
+  for_each_linear(model.network, [&](Linear& linear, Use) { linear.variants = tuning.find(linear.weights); });
   model.info = summarise(model, family);
   return model;
 }

@@ -4,7 +4,7 @@
 
 #include "plait/backend/backend.h"
 #include "plait/generate/generator.h"
-#include "plait/generate/models/decoder.h"
+#include "plait/generate/models/network.h"
 #include "plait/generate/search/defaults.h"
 
 namespace plait {
@@ -15,7 +15,7 @@ struct Model {
   Stream stream;
   Defaults defaults;
   Buffer weight_memory;
-  Decoder decoder;
+  Network network;
   Buffer kv_memory;
   KvPages kv;
   int64_t kv_pages = 0;

@@ -19,16 +19,16 @@ using TokenIds = std::vector<int32_t>;
 struct GeneratorOptions {
   /// f32, bf16, f16, int8 or int4. By default, as stored.
   std::optional<DType> weight_dtype{};
-  /// f32, bf16 or f16. By default the weights' type; beside quantised weights, bf16 if so stored and otherwise f16.
+  /// f32, bf16, f16 or int8. By default the weights' type; beside quantised ones, bf16 if so stored and otherwise f16.
   std::optional<DType> kv_dtype{};
   /// The most bytes of cached keys and values. By default, half of the memory that the weights leave.
   std::optional<int64_t> kv_memory{};
   std::string device = "cpu";
   /// By default, the physical cores that affinity and cgroups allow.
   std::optional<int64_t> threads{};
-  /// The most sequences in one step.
+  /// The most sequences in one step. Each beam is one.
   int64_t max_batch_size = 64;
-  /// The most tokens in one step.
+  /// The most tokens in one step, but that a source or a bidirectional prompt is never split.
   int64_t prefill_chunk = 512;
   /// Called while loading, with bytes done and bytes in all. It may throw to give up.
   std::function<void(int64_t, int64_t)> on_progress{};
@@ -40,13 +40,24 @@ struct SequenceBias {
   float bias = 0;
 };
 
-/// How to continue a prompt. Names and meanings are those of transformers; docs/options.md lists them. What is left
-/// unset comes from the checkpoint's generation_config.json, and failing that from the default.
+/// When beam search ends, once it has `num_beams` finished sequences. transformers spells these false, true and
+/// "never".
+enum class EarlyStopping : uint8_t {
+  unlikely,  ///< When no live beam would beat them if it ended now.
+  at_once,
+  never,  ///< Only when no live beam ever could.
+};
+
+/// How to continue a prompt, or with an encoder-decoder model, to translate or summarise it. Names and meanings are
+/// those of transformers; docs/options.md lists them. What is left unset comes from the checkpoint's
+/// generation_config.json, and failing that from the default.
 struct GenerateOptions {
   std::optional<int64_t> max_new_tokens{};
   std::optional<int64_t> min_new_tokens{};
   std::optional<int64_t> max_length{};
   std::optional<int64_t> min_length{};
+  /// Adds the prompt's length to the limit on new tokens.
+  std::optional<bool> rel_len{};
   std::optional<TokenIds> eos_token_id{};
   std::optional<std::vector<std::string>> stop_strings{};
 
@@ -57,7 +68,24 @@ struct GenerateOptions {
   std::optional<float> min_p{};
   std::optional<uint64_t> seed{};
   std::optional<int64_t> num_return_sequences{};
+
   std::optional<int64_t> num_beams{};
+  std::optional<float> length_penalty{};
+  std::optional<float> length_penalty_alpha{};
+  std::optional<float> diversity_rate{};
+  std::optional<EarlyStopping> early_stopping{};
+
+  /// Guesses up to this many tokens a step from the prompt and the output so far. It never changes a result.
+  std::optional<int64_t> prompt_lookup_num_tokens{};
+
+  // For encoder-decoder models:
+  std::optional<int32_t> decoder_start_token_id{};
+  std::optional<int32_t> bos_token_id{};
+  std::optional<TokenIds> decoder_input_ids{};
+
+  // For prefix language models, one for each token of the prompt:
+  std::optional<TokenIds> token_type_ids{};
+  std::optional<TokenIds> role_ids{};
 
   std::optional<std::vector<SequenceBias>> sequence_bias{};
   std::optional<float> encoder_repetition_penalty{};

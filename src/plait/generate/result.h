@@ -13,9 +13,9 @@ enum class FinishReason : uint8_t { stop, length, cancelled };
 struct Sequence {
   /// Only the new tokens, with the final EOS if there was one.
   TokenIds tokens;
-  /// Each token's log-probability under the model, or after processing if `renormalize_logits` is set.
+  /// Each token's log-probability under the model, or after processing with beams or `renormalize_logits`.
   std::vector<float> log_probs;
-  /// Their sum.
+  /// Their sum, which beam search divides by its length penalty.
   double score = 0;
   FinishReason finish_reason = FinishReason::length;
 };
@@ -23,7 +23,7 @@ struct Sequence {
 /// The best sequence, and with it all `num_return_sequences`, best first.
 struct Result : Sequence {
   std::vector<Sequence> sequences;
-  TokenIds prompt_tokens;
+  TokenIds prompt_tokens;  // With an encoder, the source.
 };
 
 }  // namespace plait

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "plait/generate/tuning.h"
+
 namespace plait {
 namespace {
 
-/// Logits are computed this many rows at a time, which bounds their memory.
-constexpr int64_t kLogitRows = 64;
+/// Logits are computed at most this many rows at a time, which bounds their memory.
+constexpr int64_t kLogitRows = 72;
 
 }  // namespace
 
@@ -15,82 +17,172 @@ std::span<const Choice> Runner::run(const Step& step) {
   for (const auto [source, destination] : step.copies) {
     backend_.copy(model_.kv.data + destination * page_bytes, model_.kv.data + source * page_bytes, page_bytes);
   }
-  choose(step, forward(step));
+  if (!step.encoder.tokens.empty()) encode(step);
+  choose(step, decode(step));
   return choices_;
 }
 
+/// Leaves the sources' keys and values for every layer of the decoder in the cache.
+void Runner::encode(const Step& step) {
+  const Stack& encoder = network_.encoder.value();
+  KvPages scratch{.layers = 1, .heads = encoder.kv_heads, .head_dim = encoder.head_dim};
+  scratch.data = encoder_pages_.array<std::byte>(step.encoder.block_table.size() * backend_.page_bytes(scratch)).data();
+  const Pass pass = begin(encoder, step.encoder, scratch);
+  for (const Layer& layer : encoder.layers) {
+    add_output_of_part(pass, layer.attention_norm, layer.attention.out, attend_to_self(pass, layer, 0));
+    feed_forward(pass, layer);
+  }
+
+  const TensorView encoded = end(pass);
+  const Stack& decoder = network_.decoder;
+  const auto slots = slots_.upload(step.source_slots);
+  for (int64_t index = 0; index < std::ssize(decoder.layers); ++index) {
+    const Linear& key_value = decoder.layers[index].cross_attention.value().key_value;
+    const TensorView both = project(key_value, encoded, wide_).split_last(decoder.head_dim);
+    backend_.store_kv({.keys = both.slice(1, 0, decoder.kv_heads),
+                       .values = both.slice(1, decoder.kv_heads, decoder.kv_heads),
+                       .slots = slots,
+                       .pages = model_.kv,
+                       .layer = index});
+  }
+}
+
 /// The final hidden state of each of the step's output rows.
-TensorView Runner::forward(const Step& step) {
-  const int64_t tokens = std::ssize(step.tokens);
-  const auto positions = positions_.upload(step.positions);
-  Batch batch{slots_.upload(step.slots), sequences_.upload(step.sequences), block_table_.upload(step.block_table)};
-  if (const auto& rope = decoder_.rope) {
-    batch.rope_table = rope_table_.matrix(tokens, decoder_.head_dim);
-    backend_.rope_table({positions, rope->frequencies, rope->magnitude, batch.rope_table});
-  }
-
-  TensorView x = residual_.matrix(tokens, decoder_.width);
-  backend_.embed({.table = decoder_.token_embeddings, .ids = tokens_.upload(step.tokens), .out = x});
-  if (const auto& table = decoder_.position_embeddings) {
-    backend_.embed({.table = *table, .ids = positions, .accumulate = true, .out = x});
-  }
-
-  for (int64_t index = 0; index < std::ssize(decoder_.layers); ++index) {
-    const DecoderLayer& layer = decoder_.layers[index];
-    TensorView attended = attend(index, normalise(layer.attention_norm, x), batch);
-    if (&layer == &decoder_.layers.back()) {
+TensorView Runner::decode(const Step& step) {
+  Pass pass = begin(network_.decoder, step.decoder, model_.kv);
+  const Keys source{model_.kv, cross_sequences_.upload(step.cross_sequences),
+                    cross_block_table_.upload(step.cross_block_table)};
+  for (int64_t index = 0; index < std::ssize(pass.stack.layers); ++index) {
+    const Layer& layer = pass.stack.layers[index];
+    const auto& cross = layer.cross_attention;
+    TensorView attended = attend_to_self(pass, layer, index);
+    if (cross) {
+      add_output_of_part(pass, layer.attention_norm, layer.attention.out, attended);
+      attended = attend_to_source(pass, layer, source, index);
+    }
+    if (&layer == &pass.stack.layers.back()) {
       // The other rows have now left their keys and values, which is all they were for.
       const auto rows = output_rows_.upload(step.output_rows);
       attended = keep_rows(rows, attended, wide_);
-      x = keep_rows(rows, x, output_residual_);
+      pass.x = keep_rows(rows, pass.x, output_residual_);
     }
-    add_projection(layer.attention.out, attended, x);
-    const auto& [up, activation, down] = layer.feed_forward;
-    add_projection(down, project(up, normalise(layer.feed_forward_norm, x), activation, wide_), x);
+    add_output_of_part(pass, cross ? cross->norm : layer.attention_norm, cross ? cross->out : layer.attention.out,
+                       attended);
+    feed_forward(pass, layer);
   }
-  return normalise(decoder_.final_norm, x);
+  const auto& transform = network_.head_transform;
+  if (!transform) return end(pass);
+  const TensorView transformed = project(transform->dense, end(pass), narrow_, transform->activation);
+  return normalise(transform->norm, transformed, transformed);
 }
 
-TensorView Runner::attend(int64_t layer, const TensorView& x, const Batch& batch) {
-  const SelfAttention& attention = decoder_.layers[layer].attention;
-  const int64_t heads = decoder_.heads;
-  const int64_t kv_heads = decoder_.kv_heads;
-  const TensorView qkv = project(attention.qkv, x, Activation::none, wide_).split_last(decoder_.head_dim);
+void Runner::choose(const Step& step, const TensorView& hidden) {
+  choices_.resize(step.choices());
+  if (choices_.empty()) return;
+  const auto selections = selections_.upload(step.selections);
+  const auto edits = edits_.upload(step.edits);
+  const auto choices = device_choices_.array<Choice>(choices_.size());
+  const int64_t parts = ceil_div(hidden.shape[0], kLogitRows);
+  for (int64_t part = 0; part < parts; ++part) {
+    const Interval rows = share(hidden.shape[0], parts, part);
+    backend_.select({.logits = project(network_.head, hidden.slice(0, rows.begin, rows.size()), wide_),
+                     .selections = selections.subspan(rows.begin, rows.size()),
+                     .edits = edits,
+                     .choices = choices});
+  }
+  backend_.copy(choices_.data(), choices.data(), static_cast<int64_t>(choices.size_bytes()));
+}
+
+Runner::Pass Runner::begin(const Stack& stack, const TokenBatch& batch, const KvPages& pages) {
+  const int64_t tokens = std::ssize(batch.tokens);
+  const auto positions = positions_.upload(batch.positions);
+  Pass pass{.stack = stack,
+            .x = residual_.matrix(tokens, stack.width),
+            .own = {pages, sequences_.upload(batch.sequences), block_table_.upload(batch.block_table)},
+            .slots = slots_.upload(batch.slots)};
+  if (const auto& rope = stack.rope) {
+    pass.rope_table = rope_table_.matrix(tokens, stack.head_dim);
+    backend_.rope_table({positions, rope->frequencies, rope->magnitude, pass.rope_table});
+  }
+  embed(stack.embeddings, batch, positions, pass.x);
+  return pass;
+}
+
+void Runner::embed(const Embeddings& embeddings, const TokenBatch& batch, std::span<const int32_t> positions,
+                   const TensorView& x) {
+  backend_.embed({.table = embeddings.tokens,
+                  .ids = ids_.upload(batch.tokens),
+                  .padding_id = embeddings.padding_id,
+                  .scale = embeddings.scale,
+                  .out = x});
+  const auto add = [&](const PackedMatrix& table, std::span<const int32_t> ids, int32_t first_row = 0) {
+    backend_.embed({.table = table, .ids = ids, .first_row = first_row, .accumulate = true, .out = x});
+  };
+  if (embeddings.positions) add(*embeddings.positions, positions, embeddings.first_position);
+  if (embeddings.token_types) add(*embeddings.token_types, ids_.upload(batch.token_types));
+  if (embeddings.roles) add(*embeddings.roles, ids_.upload(batch.roles));
+  if (embeddings.norm) normalise(*embeddings.norm, x, x);
+}
+
+TensorView Runner::attend_to_self(const Pass& pass, const Layer& layer, int64_t page_layer) {
+  const SelfAttention& attention = layer.attention;
+  const int64_t heads = pass.stack.heads;
+  const int64_t kv_heads = pass.stack.kv_heads;
+  const TensorView qkv =
+      project(attention.qkv, input_of_part(pass, layer.attention_norm), wide_).split_last(pass.stack.head_dim);
   const TensorView queries = qkv.slice(1, 0, heads);
   const TensorView keys = qkv.slice(1, heads, kv_heads);
   const TensorView values = qkv.slice(1, heads + kv_heads, kv_heads);
 
   if (attention.query_norm) normalise(*attention.query_norm, queries, queries);
   if (attention.key_norm) normalise(*attention.key_norm, keys, keys);
-  if (batch.rope_table) backend_.rope({qkv.slice(1, 0, heads + kv_heads), batch.rope_table});
-  backend_.store_kv({.keys = keys, .values = values, .slots = batch.slots, .pages = model_.kv, .layer = layer});
+  if (pass.rope_table) backend_.rope({qkv.slice(1, 0, heads + kv_heads), pass.rope_table});
+  backend_.store_kv(
+      {.keys = keys, .values = values, .slots = pass.slots, .pages = pass.own.pages, .layer = page_layer});
+  return attend(pass.own, {.queries = queries,
+                           .layer = page_layer,
+                           .scale = attention.scale,
+                           .window = attention.window,
+                           .position_bias = pass.stack.position_bias});
+}
 
-  const TensorView out = narrow_.matrix(x.shape[0], heads * decoder_.head_dim);
-  backend_.attention({.queries = queries,
-                      .pages = model_.kv,
-                      .layer = layer,
-                      .sequences = batch.sequences,
-                      .block_table = batch.block_table,
-                      .scale = attention.scale,
-                      .window = attention.window,
-                      .out = out.split_last(decoder_.head_dim)});
+TensorView Runner::attend_to_source(const Pass& pass, const Layer& layer, const Keys& source, int64_t page_layer) {
+  const CrossAttention& cross = layer.cross_attention.value();
+  const TensorView queries =
+      project(cross.query, input_of_part(pass, cross.norm), wide_).split_last(pass.stack.head_dim);
+  return attend(source, {.queries = queries, .layer = page_layer, .scale = layer.attention.scale});
+}
+
+TensorView Runner::attend(const Keys& keys, AttentionArgs args) {
+  const TensorView out = narrow_.matrix(args.queries.shape[0], args.queries.shape[1] * keys.pages.head_dim);
+  args.pages = keys.pages;
+  args.sequences = keys.sequences;
+  args.block_table = keys.block_table;
+  args.out = out.split_last(keys.pages.head_dim);
+  backend_.attention(args);
   return out;
 }
 
-void Runner::choose(const Step& step, const TensorView& hidden) {
-  choices_.resize(step.selections.size());
-  if (choices_.empty()) return;
-  const auto selections = selections_.upload(step.selections);
-  const auto edits = edits_.upload(step.edits);
-  const auto choices = device_choices_.array<Choice>(choices_.size());
-  for (int64_t first = 0; first < hidden.shape[0]; first += kLogitRows) {
-    const int64_t rows = std::min(kLogitRows, hidden.shape[0] - first);
-    backend_.select({.logits = project({decoder_.head}, hidden.slice(0, first, rows), Activation::none, wide_),
-                     .selections = selections.subspan(first, rows),
-                     .edits = edits,
-                     .choices = choices.subspan(first, rows)});
-  }
-  backend_.copy(choices_.data(), choices.data(), static_cast<int64_t>(choices.size_bytes()));
+void Runner::feed_forward(const Pass& pass, const Layer& layer) {
+  const auto& [up, activation, down] = layer.feed_forward;
+  const TensorView inner = project(up, input_of_part(pass, layer.feed_forward_norm), wide_, activation);
+  add_output_of_part(pass, layer.feed_forward_norm, down, inner);
+}
+
+TensorView Runner::end(const Pass& pass) {
+  return pass.stack.final_norm ? normalise(*pass.stack.final_norm, pass.x, pass.x) : pass.x;
+}
+
+TensorView Runner::input_of_part(const Pass& pass, const Norm& norm) {
+  return pass.stack.post_norm ? pass.x : normalise(norm, pass.x, narrow_.matrix(pass.x.shape[0], pass.x.shape[1]));
+}
+
+void Runner::add_output_of_part(const Pass& pass, const Norm& norm, const Linear& linear,
+                                const TensorView& inner) const {
+  MatmulArgs args = tuned_matmul(linear, inner, pass.x);
+  args.residual = pass.x;
+  backend_.matmul(args);
+  if (pass.stack.post_norm) normalise(norm, pass.x, pass.x);
 }
 
 TensorView Runner::normalise(const Norm& norm, const TensorView& x, const TensorView& out) const {
@@ -99,18 +191,11 @@ TensorView Runner::normalise(const Norm& norm, const TensorView& x, const Tensor
   return out;
 }
 
-TensorView Runner::normalise(const Norm& norm, const TensorView& x) {
-  return normalise(norm, x, narrow_.matrix(x.shape[0], x.shape[1]));
-}
-
-TensorView Runner::project(const Linear& linear, const TensorView& x, Activation activation, Workspace& memory) const {
-  const TensorView out = memory.matrix(x.shape[0], linear.weights.outputs);
-  backend_.matmul({.x = x, .weights = linear.weights, .bias = linear.bias, .activation = activation, .out = out});
-  return out;
-}
-
-void Runner::add_projection(const Linear& linear, const TensorView& x, const TensorView& residual) const {
-  backend_.matmul({.x = x, .weights = linear.weights, .bias = linear.bias, .residual = residual, .out = residual});
+TensorView Runner::project(const Linear& linear, const TensorView& x, Workspace& memory, Activation activation) const {
+  MatmulArgs args = tuned_matmul(linear, x, memory.matrix(x.shape[0], linear.weights.outputs));
+  args.activation = activation;
+  backend_.matmul(args);
+  return args.out;
 }
 
 TensorView Runner::keep_rows(std::span<const int32_t> rows, const TensorView& x, Workspace& memory) const {

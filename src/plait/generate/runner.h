@@ -12,43 +12,65 @@ namespace plait {
 /// Runs steps through a model, by launching the back end's kernels.
 class Runner {
  public:
-  explicit Runner(const Model& model) : model_(model), decoder_(model.decoder), backend_(model.backend) {}
+  explicit Runner(const Model& model) : model_(model), network_(model.network), backend_(model.backend) {}
 
-  /// One choice for each of the step's selections, valid until the next call.
+  /// The choices of the step's selections, valid until the next call.
   std::span<const Choice> run(const Step& step);
 
  private:
-  /// What the layers need of a step, on the device.
-  struct Batch {
-    std::span<const int32_t> slots;
+  /// What attention reads, on the device.
+  struct Keys {
+    KvPages pages;
     std::span<const BatchedSequence> sequences;
     std::span<const int32_t> block_table;
+  };
+
+  /// A batch on its way through a stack.
+  struct Pass {
+    const Stack& stack;
+    TensorView x;  // The residual stream.
+    Keys own;
+    std::span<const int32_t> slots;
     TensorView rope_table;
   };
 
-  TensorView forward(const Step& step);
-  TensorView normalise(const Norm& norm, const TensorView& x, const TensorView& out) const;
-  TensorView normalise(const Norm& norm, const TensorView& x);
-  TensorView project(const Linear& linear, const TensorView& x, Activation activation, Workspace& memory) const;
-  void add_projection(const Linear& linear, const TensorView& x, const TensorView& residual) const;
-  TensorView attend(int64_t layer, const TensorView& x, const Batch& batch);
-  TensorView keep_rows(std::span<const int32_t> rows, const TensorView& x, Workspace& memory) const;
+  void encode(const Step& step);
+  TensorView decode(const Step& step);
   void choose(const Step& step, const TensorView& hidden);
 
+  Pass begin(const Stack& stack, const TokenBatch& batch, const KvPages& pages);
+  void embed(const Embeddings& embeddings, const TokenBatch& batch, std::span<const int32_t> positions,
+             const TensorView& x);
+  TensorView attend_to_self(const Pass& pass, const Layer& layer, int64_t page_layer);
+  TensorView attend_to_source(const Pass& pass, const Layer& layer, const Keys& source, int64_t page_layer);
+  TensorView attend(const Keys& keys, AttentionArgs args);
+  void feed_forward(const Pass& pass, const Layer& layer);
+  TensorView end(const Pass& pass);
+
+  TensorView input_of_part(const Pass& pass, const Norm& norm);
+  void add_output_of_part(const Pass& pass, const Norm& norm, const Linear& linear, const TensorView& inner) const;
+  TensorView normalise(const Norm& norm, const TensorView& x, const TensorView& out) const;
+  TensorView project(const Linear& linear, const TensorView& x, Workspace& memory,
+                     Activation activation = Activation::none) const;
+  TensorView keep_rows(std::span<const int32_t> rows, const TensorView& x, Workspace& memory) const;
+
   const Model& model_;
-  const Decoder& decoder_;
+  const Network& network_;
   const Backend& backend_;
 
-  Workspace tokens_{backend_};
+  Workspace ids_{backend_};
   Workspace positions_{backend_};
   Workspace slots_{backend_};
   Workspace sequences_{backend_};
   Workspace block_table_{backend_};
+  Workspace cross_sequences_{backend_};
+  Workspace cross_block_table_{backend_};
   Workspace output_rows_{backend_};
   Workspace selections_{backend_};
   Workspace edits_{backend_};
   Workspace device_choices_{backend_};
 
+  Workspace encoder_pages_{backend_};
   Workspace rope_table_{backend_};
   Workspace residual_{backend_};
   Workspace narrow_{backend_};  // Normalised rows, then attention's output.

@@ -16,6 +16,7 @@ namespace plait {
 /// Continuous batching, first come first served. It decides what each step holds, and touches no tensors.
 ///
 /// When pages run out, the youngest sequences give theirs up and are recomputed later, so the oldest always advances.
+/// Beams are sequences like any other, and need not share a step.
 class Scheduler {
  public:
   struct Limits {
@@ -34,7 +35,7 @@ class Scheduler {
   /// The next step, which is never empty unless the scheduler is idle.
   const Step& schedule();
 
-  /// Takes the outcome of that step, one choice for each of its selections.
+  /// Takes the outcome of that step, the choices of its selections.
   void update(std::span<const Choice> choices);
 
   /// Ends the jobs whose callers have cancelled them, or all.
@@ -48,17 +49,16 @@ class Scheduler {
     std::shared_ptr<Job> job;
     int32_t index;
 
-    Job::Branch& branch() const { return job->branches[index]; }
+    Branch& branch() const { return job->branches[index]; }
     bool over() const { return job->ended || branch().finish_reason; }
   };
 
   bool admit_next();
+  void guess(const Entry& entry);
   bool place(size_t rank);
+  void release(Branch& branch);
   void preempt_youngest();
-  void append_inputs(const Entry& entry, int64_t first);
-  void append_outputs(const Entry& entry, int64_t first);
   void fork(const Entry& entry);
-  void record(const Entry& entry, Choice choice);
   void sweep();
 
   KvCache cache_;

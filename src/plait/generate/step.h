@@ -7,22 +7,40 @@
 
 namespace plait {
 
+void clear_all(auto&... lists) { (lists.clear(), ...); }
+
 struct PageCopy {
   int32_t source;
   int32_t destination;
+};
+
+/// Tokens that go through a stack together, packed without padding.
+struct TokenBatch {
+  // For each token:
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> slots;
+  std::vector<int32_t> token_types;  // If the model has them.
+  std::vector<int32_t> roles;        // -1 for none.
+
+  std::vector<BatchedSequence> sequences;
+  std::vector<int32_t> block_table;
+
+  void clear() { clear_all(tokens, positions, slots, token_types, roles, sequences, block_table); }
 };
 
 /// One pass through the model, as plain data.
 struct Step {
   std::vector<PageCopy> copies;  // Made first, in order.
 
-  // For each token:
-  std::vector<int32_t> tokens;
-  std::vector<int32_t> positions;
-  std::vector<int32_t> slots;
+  /// Sources to encode. The encoder's own keys last for one layer, in scratch pages numbered from 0.
+  TokenBatch encoder;
+  std::vector<int32_t> source_slots;  // Where each of its tokens' keys for cross-attention go.
 
-  std::vector<BatchedSequence> sequences;
-  std::vector<int32_t> block_table;
+  TokenBatch decoder;
+  /// The decoder's rows by their source. Neighbours with the same one, as beams are, form one sequence.
+  std::vector<BatchedSequence> cross_sequences;
+  std::vector<int32_t> cross_block_table;
 
   // For each token to be chosen or scored:
   std::vector<int32_t> output_rows;
@@ -30,10 +48,15 @@ struct Step {
 
   std::vector<ScoreEdit> edits;
 
+  int64_t tokens() const { return std::ssize(encoder.tokens) + std::ssize(decoder.tokens); }
+  int32_t choices() const {
+    return selections.empty() ? 0 : selections.back().first_choice + selections.back().choices();
+  }
+
   /// Keeps the memory, so that a step like the last one allocates nothing.
   void clear() {
-    [](auto&... lists) { (lists.clear(), ...); }(copies, tokens, positions, slots, sequences, block_table, output_rows,
-                                                 selections, edits);
+    clear_all(copies, encoder, source_slots, decoder, cross_sequences, cross_block_table, output_rows, selections,
+              edits);
   }
 };
 

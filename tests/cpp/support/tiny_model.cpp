@@ -111,13 +111,6 @@ TinyModel::TinyModel() {
                R"(, "hidden_size": )", kWidth, R"(, "intermediate_size": )", kInner, R"(, "num_attention_heads": )",
                kHeads, R"(, "num_key_value_heads": )", kKvHeads, R"(, "head_dim": )", kHeadDim,
                R"(, "num_hidden_layers": )", kLayers, "}"));
-  std::mt19937 random(7);
-  const auto make = [&](const std::string& name, const std::vector<int64_t>& shape) {
-    std::normal_distribution<float> normal(shape.size() == 1 ? 1.0F : 0.0F, 0.3F);
-    Tensor& tensor = tensors[name + ".weight"];
-    tensor = {shape, std::vector<float>(shape[0] * (shape.size() == 1 ? 1 : shape[1]))};
-    for (float& value : tensor.data) value = normal(random);
-  };
   make("embed_tokens", {kVocabulary, kWidth});
   make("lm_head", {kVocabulary, kWidth});
   make("norm", {kWidth});
@@ -138,7 +131,40 @@ TinyModel::TinyModel() {
   write_weights();
 }
 
-void TinyModel::write_weights() const {
+TinyT5::TinyT5() {
+  write("config.json",
+        concat(R"({"model_type": "t5", "num_layers": 2, "vocab_size": )", kVocabulary, R"(, "d_model": )", kWidth,
+               R"(, "d_ff": )", kInner, R"(, "num_heads": )", kHeads, R"(, "d_kv": )", kHeadDim, "}"));
+  make("shared", {kVocabulary, kWidth});
+  const auto attention = [&](const std::string& part, const std::string& name) {
+    make(part + "layer_norm", {kWidth});
+    for (const char* projection : {".q", ".k", ".v"}) make(part + name + projection, {kHeads * kHeadDim, kWidth});
+    make(part + name + ".o", {kWidth, kHeads * kHeadDim});
+  };
+  for (const std::string side : {"encoder", "decoder"}) {
+    make(side + ".block.0.layer.0.SelfAttention.relative_attention_bias", {32, kHeads});
+    make(side + ".final_layer_norm", {kWidth});
+    for (int index = 0; index < 2; ++index) {
+      const auto part = [&](int number) { return concat(side, ".block.", index, ".layer.", number, '.'); };
+      attention(part(0), "SelfAttention");
+      if (side == "decoder") attention(part(1), "EncDecAttention");
+      const std::string last = part(side == "decoder" ? 2 : 1);
+      make(last + "layer_norm", {kWidth});
+      make(last + "DenseReluDense.wi", {kInner, kWidth});
+      make(last + "DenseReluDense.wo", {kWidth, kInner});
+    }
+  }
+  write_weights();
+}
+
+void RandomModel::make(const std::string& name, const std::vector<int64_t>& shape) {
+  std::normal_distribution<float> normal(shape.size() == 1 ? 1.0F : 0.0F, 0.3F);
+  Tensor& tensor = tensors[name + ".weight"];
+  tensor = {shape, std::vector<float>(shape[0] * (shape.size() == 1 ? 1 : shape[1]))};
+  for (float& value : tensor.data) value = normal(random_);
+}
+
+void RandomModel::write_weights() const {
   std::vector<std::string> entries;
   std::string data;
   for (const auto& [name, tensor] : tensors) {

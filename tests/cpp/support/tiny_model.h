@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <map>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -28,16 +29,10 @@ class TemporaryFolder {
 /// The bytes of a safetensors file.
 std::string safetensors(const std::string& header, const std::string& data);
 
-/// A random two-layer Qwen3 of awkward sizes, one layer windowed, written to a folder.
-class TinyModel : public TemporaryFolder {
+/// A folder with random weights.
+class RandomModel : public TemporaryFolder {
  public:
   static constexpr int kVocabulary = 101;
-  static constexpr int kPositions = 600;
-
-  TinyModel();
-
-  /// The log-probabilities of the token after each of `tokens`, from a plain float64 forward pass.
-  std::vector<std::vector<double>> reference(const TokenIds& tokens) const;
 
   void write_weights() const;
 
@@ -46,6 +41,30 @@ class TinyModel : public TemporaryFolder {
     std::vector<float> data;
   };
   std::map<std::string, Tensor> tensors;
+
+ protected:
+  /// Adds `name`.weight.
+  void make(const std::string& name, const std::vector<int64_t>& shape);
+
+ private:
+  std::mt19937 random_{7};
+};
+
+/// A two-layer T5 of awkward sizes.
+class TinyT5 : public RandomModel {
+ public:
+  TinyT5();
+};
+
+/// A two-layer Qwen3 of awkward sizes, one layer windowed.
+class TinyModel : public RandomModel {
+ public:
+  static constexpr int kPositions = 600;
+
+  TinyModel();
+
+  /// The log-probabilities of the token after each of `tokens`, from a plain float64 forward pass.
+  std::vector<std::vector<double>> reference(const TokenIds& tokens) const;
 };
 
 /// Passes if `action` throws a `Failure` whose message holds `words`.

@@ -23,6 +23,10 @@ double read_positive(const Json& value, std::optional<double> fallback) {
 }
 
 Activation read_activation(const Json& value, const std::string& fallback) {
+  return find_activation(value, value.value_or(fallback));
+}
+
+Activation find_activation(const Json& value, const std::string& name) {
   const std::map<std::string, Activation> by_name{
       {"gelu", Activation::gelu},
       {"gelu_fast", Activation::gelu_tanh},
@@ -33,7 +37,7 @@ Activation read_activation(const Json& value, const std::string& fallback) {
       {"silu", Activation::silu},
       {"swish", Activation::silu},
   };
-  const auto found = by_name.find(value.value_or(fallback));
+  const auto found = by_name.find(name);
   std::vector<std::string> names;
   names.reserve(by_name.size());
   for (const auto& entry : by_name) names.push_back(entry.first);
@@ -45,25 +49,43 @@ void refuse_if_set(const Json& value) {
   value.expect(!value || value.describe() == "false", "unset, as it is not implemented");
 }
 
-void check_heads(const Decoder& decoder) {
-  require<CheckpointError>(decoder.heads % decoder.kv_heads == 0, "config.json: the ", decoder.kv_heads,
-                           " key-value heads must divide the ", decoder.heads, " attention heads");
-  require<CheckpointError>(1 <= decoder.head_dim && decoder.head_dim <= KvPages::kMaxHeadDim,
-                           "config.json: a head must have from 1 to ", KvPages::kMaxHeadDim, " channels, got ",
-                           decoder.head_dim);
+std::optional<int32_t> read_token(const Json& value, std::optional<int32_t> fallback) {
+  return value ? value.as<int32_t>() : fallback;
 }
 
-void load_vocabulary(Decoder& decoder, Weights& weights, const std::string& embeddings, bool tied) {
-  const auto load = [&](const std::string& name) {
-    return weights.vocabulary_table({name, decoder.vocabulary}, decoder.width);
+void check_heads(const Stack& stack) {
+  require<CheckpointError>(stack.heads % stack.kv_heads == 0, "config.json: the ", stack.kv_heads,
+                           " key-value heads must divide the ", stack.heads, " attention heads");
+  require<CheckpointError>(1 <= stack.head_dim && stack.head_dim <= KvPages::kMaxHeadDim,
+                           "config.json: a head must have from 1 to ", KvPages::kMaxHeadDim, " channels, got ",
+                           stack.head_dim);
+}
+
+void split_into_heads(Stack& stack, int64_t heads) {
+  require<CheckpointError>(stack.width % heads == 0, "config.json: the number of heads, ", heads,
+                           ", must divide the model's width, ", stack.width);
+  stack.heads = stack.kv_heads = heads;
+  stack.head_dim = stack.width / heads;
+  check_heads(stack);
+}
+
+Norm load_layer_norm(Weights& weights, const std::string& name, int64_t width, float epsilon) {
+  return {weights.vector(name + ".weight", width), weights.vector(name + ".bias", width), true, epsilon};
+}
+
+void load_vocabulary(Network& network, Weights& weights, bool tied, const std::string& decoder,
+                     const std::string& encoder, const std::string& shared) {
+  const auto load = [&](const std::string& own, const Stack& stack) {
+    std::vector<std::string> names{own + ".weight"};
+    for (const std::string& other : {shared, decoder, encoder, std::string("lm_head")}) {
+      const bool stands_in = tied || (other == shared && own != "lm_head");
+      if (stands_in && !other.empty()) names.push_back(other + ".weight");
+    }
+    return weights.vocabulary_table(names, stack.vocabulary, stack.width);
   };
-  const bool has_head = weights.has("lm_head.weight");
-  if (tied && !(has_head && weights.has(embeddings + ".weight"))) {
-    decoder.head = decoder.token_embeddings = load(has_head ? "lm_head" : embeddings);
-  } else {
-    decoder.token_embeddings = load(embeddings);
-    decoder.head = load("lm_head");
-  }
+  if (auto& stack = network.encoder) stack->embeddings.tokens = load(encoder, *stack);
+  network.decoder.embeddings.tokens = load(decoder, network.decoder);
+  network.head.weights = load("lm_head", network.decoder);
   weights.require_all_used("lm_head.");
 }
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "plait/core/json.h"
-#include "plait/generate/models/decoder.h"
+#include "plait/generate/models/network.h"
 
 namespace plait {
 
@@ -16,14 +16,24 @@ namespace plait {
 int64_t read_size(const Json& value, std::optional<int64_t> fallback = {});
 double read_positive(const Json& value, std::optional<double> fallback = {});
 Activation read_activation(const Json& value, const std::string& fallback);
+/// The activation with this name, which `value` is blamed for.
+Activation find_activation(const Json& value, const std::string& name);
 
 /// Throws if `value` is set to other than false: it would change the output, and is not implemented.
 void refuse_if_set(const Json& value);
 
-void check_heads(const Decoder& decoder);
+std::optional<int32_t> read_token(const Json& value, std::optional<int32_t> fallback = {});
 
-/// Loads the token embeddings and the head. A stored head wins; a tied matrix may be stored under either name.
-void load_vocabulary(Decoder& decoder, Weights& weights, const std::string& embeddings, bool tied);
+void check_heads(const Stack& stack);
+/// Divides the stack's width among `heads`.
+void split_into_heads(Stack& stack, int64_t heads);
+
+Norm load_layer_norm(Weights& weights, const std::string& name, int64_t width, float epsilon = 1e-5F);
+
+/// Loads the token embeddings of each stack, and the head. Each takes the tensor of its own name if that is stored, and
+/// otherwise `shared` (embeddings only), or if `tied`, any of the others.
+void load_vocabulary(Network& network, Weights& weights, bool tied, const std::string& decoder,
+                     const std::string& encoder = "", const std::string& shared = "");
 
 /// Each layer's window, or 0. The layers from `first_windowed` on have one, unless `layer_types` says otherwise.
 class Windows {

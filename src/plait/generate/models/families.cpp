@@ -9,8 +9,18 @@ namespace plait {
 namespace {
 
 constexpr std::array kFamilies{
-    Family{"gpt2", describe_gpt2},   Family{"llama", describe_llama}, Family{"mistral", describe_mistral},
-    Family{"qwen2", describe_qwen2}, Family{"qwen3", describe_qwen3},
+    Family{"bart", describe_bart},
+    Family{"gpt2", describe_gpt2},
+    Family{"llama", describe_llama},
+    Family{"marian", describe_marian},
+    Family{"mbart", describe_mbart},
+    Family{"mistral", describe_mistral},
+    Family{"qwen2", describe_qwen2},
+    Family{"qwen3", describe_qwen3},
+    Family{"t5", describe_t5},
+    Family{"transformer", describe_transformer_base},
+    Family{"unified_transformer", describe_unified_transformer},
+    Family{"unimo", describe_unimo},
 };
 
 }  // namespace
@@ -31,7 +41,9 @@ const Family& find_family(const Json& config) {
   if (const Json architectures = config["architectures"]) {
     for (const Json& item : architectures.items()) {
       const auto name = item.as<std::string>();
-      item.expect(name.ends_with("ForCausalLM") || name.ends_with("Model"), "a model that generates text");
+      item.expect(
+          name.ends_with("ForCausalLM") || name.ends_with("ForConditionalGeneration") || name.ends_with("Model"),
+          "a model that generates text");
     }
   }
   return *family;

@@ -4,20 +4,27 @@
 #include <vector>
 
 #include "plait/core/json.h"
-#include "plait/generate/models/decoder.h"
+#include "plait/generate/models/network.h"
 
 namespace plait {
 
 struct Family {
   std::string_view model_type;
-  Decoder (*describe)(const Json& config, Weights& weights);
+  Network (*describe)(const Json& config, Weights& weights);
 };
 
-Decoder describe_gpt2(const Json& config, Weights& weights);
-Decoder describe_llama(const Json& config, Weights& weights);
-Decoder describe_mistral(const Json& config, Weights& weights);
-Decoder describe_qwen2(const Json& config, Weights& weights);
-Decoder describe_qwen3(const Json& config, Weights& weights);
+Network describe_bart(const Json& config, Weights& weights);
+Network describe_gpt2(const Json& config, Weights& weights);
+Network describe_llama(const Json& config, Weights& weights);
+Network describe_marian(const Json& config, Weights& weights);
+Network describe_mbart(const Json& config, Weights& weights);
+Network describe_mistral(const Json& config, Weights& weights);
+Network describe_qwen2(const Json& config, Weights& weights);
+Network describe_qwen3(const Json& config, Weights& weights);
+Network describe_t5(const Json& config, Weights& weights);
+Network describe_transformer_base(const Json& config, Weights& weights);
+Network describe_unified_transformer(const Json& config, Weights& weights);
+Network describe_unimo(const Json& config, Weights& weights);
 
 std::vector<std::string_view> supported_model_types();
 

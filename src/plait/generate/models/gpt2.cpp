@@ -5,7 +5,7 @@
 
 namespace plait {
 
-Decoder describe_gpt2(const Json& config, Weights& weights) {
+Network describe_gpt2(const Json& config, Weights& weights) {
   const int64_t width = read_size(config["hidden_size"], read_size(config["n_embd"], 768));
   const int64_t heads = read_size(config["num_attention_heads"], read_size(config["n_head"], 12));
   const int64_t layers = read_size(config["num_hidden_layers"], read_size(config["n_layer"], 12));
@@ -13,41 +13,38 @@ Decoder describe_gpt2(const Json& config, Weights& weights) {
   const int64_t inner = read_size(config["n_inner"], 4 * width);
   const Activation activation = read_activation(config["activation_function"], "gelu_new");
   const auto epsilon = static_cast<float>(read_positive(config["layer_norm_epsilon"], 1e-5));
-  require<CheckpointError>(width % heads == 0, "config.json: n_head, ", heads, ", must divide n_embd, ", width);
 
-  Decoder decoder{.vocabulary = read_size(config["vocab_size"], 50257),
-                  .max_positions = positions,
-                  .width = width,
-                  .heads = heads,
-                  .kv_heads = heads,
-                  .head_dim = width / heads};
-  check_heads(decoder);
+  Stack decoder{.vocabulary = read_size(config["vocab_size"], 50257), .max_positions = positions, .width = width};
+  split_into_heads(decoder, heads);
   const float scale = config["scale_attn_weights"].value_or(true) ? 1 / std::sqrt(float(decoder.head_dim)) : 1;
   const bool scale_by_depth = config["scale_attn_by_inverse_layer_idx"].value_or(false);
-  const auto norm = [&](const std::string& name) {
-    return Norm{weights.vector(name + ".weight", width), weights.vector(name + ".bias", width), true, epsilon};
+  const auto norm = [&](const std::string& name) { return load_layer_norm(weights, name, width, epsilon); };
+  const auto linear = [&](const std::string& name, int64_t inputs, int64_t outputs) {
+    return weights.linear({{name, outputs}}, inputs, Weights::Bias::yes);
   };
 
   weights.allow_prefix("transformer.");
+  weights.expect_transposed();
   for (int64_t index = 0; index < layers; ++index) {
     const std::string layer = concat("h.", index, '.');
     weights.ignore(layer + "attn.bias");  // The causal mask.
     decoder.layers.push_back({
         .attention_norm = norm(layer + "ln_1"),
-        .attention = {.qkv = weights.transposed_linear({layer + "attn.c_attn", 3 * width}, width),
+        .attention = {.qkv = linear(layer + "attn.c_attn", width, 3 * width),
                       .scale = scale_by_depth ? scale / static_cast<float>(index + 1) : scale,
-                      .out = weights.transposed_linear({layer + "attn.c_proj", width}, width)},
+                      .out = linear(layer + "attn.c_proj", width, width)},
         .feed_forward_norm = norm(layer + "ln_2"),
-        .feed_forward = {.up = weights.transposed_linear({layer + "mlp.c_fc", inner}, width),
+        .feed_forward = {.up = linear(layer + "mlp.c_fc", width, inner),
                          .activation = activation,
-                         .down = weights.transposed_linear({layer + "mlp.c_proj", width}, inner)},
+                         .down = linear(layer + "mlp.c_proj", inner, width)},
     });
   }
   weights.require_all_used("h.");
   decoder.final_norm = norm("ln_f");
-  decoder.position_embeddings = weights.position_table({"wpe", positions}, width);
-  load_vocabulary(decoder, weights, "wte", config["tie_word_embeddings"].value_or(true));
-  return decoder;
+  decoder.embeddings.positions = weights.small_table({"wpe", positions}, width);
+  Network network{.decoder = std::move(decoder)};
+  load_vocabulary(network, weights, config["tie_word_embeddings"].value_or(true), "wte");
+  return network;
 }
 
 }  // namespace plait

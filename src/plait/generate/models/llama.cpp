@@ -7,7 +7,7 @@
 
 namespace plait {
 
-Decoder describe_llama_variant(const Json& config, Weights& weights, const LlamaVariant& variant) {
+Network describe_llama_variant(const Json& config, Weights& weights, const LlamaVariant& variant) {
   const int64_t width = read_size(config["hidden_size"]);
   const int64_t inner = read_size(config["intermediate_size"]);
   const int64_t layers = read_size(config["num_hidden_layers"]);
@@ -18,12 +18,12 @@ Decoder describe_llama_variant(const Json& config, Weights& weights, const Llama
   const Activation activation = read_activation(config["hidden_act"], "silu");
   const auto epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], 1e-6));
 
-  Decoder decoder{.vocabulary = read_size(config["vocab_size"]),
-                  .max_positions = read_size(config["max_position_embeddings"], variant.default_positions),
-                  .width = width,
-                  .heads = heads,
-                  .kv_heads = kv_heads,
-                  .head_dim = head_dim};
+  Stack decoder{.vocabulary = read_size(config["vocab_size"]),
+                .max_positions = read_size(config["max_position_embeddings"], variant.default_positions),
+                .width = width,
+                .heads = heads,
+                .kv_heads = kv_heads,
+                .head_dim = head_dim};
   check_heads(decoder);
   decoder.rope = load_rope(config, decoder, weights);
 
@@ -62,11 +62,12 @@ Decoder describe_llama_variant(const Json& config, Weights& weights, const Llama
   }
   weights.require_all_used("layers.");
   decoder.final_norm = norm("norm", width);
-  load_vocabulary(decoder, weights, "embed_tokens", config["tie_word_embeddings"].value_or(false));
-  return decoder;
+  Network network{.decoder = std::move(decoder)};
+  load_vocabulary(network, weights, config["tie_word_embeddings"].value_or(false), "embed_tokens");
+  return network;
 }
 
-Decoder describe_llama(const Json& config, Weights& weights) {
+Network describe_llama(const Json& config, Weights& weights) {
   refuse_if_set(config["rope_interleaved"]);
   const bool attention_bias = config["attention_bias"].value_or(false);
   return describe_llama_variant(

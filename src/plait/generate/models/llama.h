@@ -20,6 +20,6 @@ struct LlamaVariant {
   Windows windows;
 };
 
-Decoder describe_llama_variant(const Json& config, Weights& weights, const LlamaVariant& variant);
+Network describe_llama_variant(const Json& config, Weights& weights, const LlamaVariant& variant);
 
 }  // namespace plait

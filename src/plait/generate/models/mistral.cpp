@@ -3,7 +3,7 @@
 
 namespace plait {
 
-Decoder describe_mistral(const Json& config, Weights& weights) {
+Network describe_mistral(const Json& config, Weights& weights) {
   return describe_llama_variant(config, weights,
                                 {.default_positions = 131072,
                                  .default_kv_heads = 8,

@@ -13,13 +13,13 @@ LlamaVariant qwen(const Json& config) {
 
 }  // namespace
 
-Decoder describe_qwen2(const Json& config, Weights& weights) {
+Network describe_qwen2(const Json& config, Weights& weights) {
   LlamaVariant variant = qwen(config);
   variant.qkv_bias = true;
   return describe_llama_variant(config, weights, variant);
 }
 
-Decoder describe_qwen3(const Json& config, Weights& weights) {
+Network describe_qwen3(const Json& config, Weights& weights) {
   LlamaVariant variant = qwen(config);
   variant.default_head_dim = 128;
   variant.qkv_bias = variant.out_bias = config["attention_bias"].value_or(false);

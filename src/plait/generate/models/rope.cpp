@@ -66,7 +66,7 @@ Scaling read_scaling(const Json& settings, const RopeShape& shape) {
 
 }  // namespace
 
-Rope load_rope(const Json& config, const Decoder& decoder, Weights& weights) {
+Rope load_rope(const Json& config, const Stack& decoder, Weights& weights) {
   require<CheckpointError>(decoder.head_dim % 2 == 0, "config.json: RoPE needs an even head_dim, got ",
                            decoder.head_dim);
   const Json legacy = config["rope_scaling"];

@@ -1,11 +1,11 @@
 #pragma once
 
 #include "plait/core/json.h"
-#include "plait/generate/models/decoder.h"
+#include "plait/generate/models/network.h"
 
 namespace plait {
 
 /// RoPE's frequencies as config.json sets them, plain or scaled for longer contexts.
-Rope load_rope(const Json& config, const Decoder& decoder, Weights& weights);
+Rope load_rope(const Json& config, const Stack& decoder, Weights& weights);
 
 }  // namespace plait

@@ -1,6 +1,7 @@
 #include "plait/generate/models/weights.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "plait/core/check.h"
 #include "plait/core/integers.h"
@@ -23,15 +24,50 @@ void read_in_parallel(const StoredTensor& tensor, int64_t offset, int64_t bytes,
   });
 }
 
+bool hold_the_same(const StoredTensor& a, const StoredTensor& b) {
+  if (&a == &b) return true;
+  if (a.dtype != b.dtype || a.shape != b.shape) return false;
+  for (int64_t done = 0; done < a.bytes; done += kReadBytes) {
+    const int64_t bytes = std::min(kReadBytes, a.bytes - done);
+    if (a.file->read(a.offset + done, bytes) != b.file->read(b.offset + done, bytes)) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+/// As [count, inputs].
+TensorView Weights::Joined::read(int64_t first_output, int64_t count, Buffer& staging) const {
+  const DType dtype = type_of(*tensors.front());
+  const int64_t size = bit_width(dtype) / 8;
+  auto* memory = ensure_capacity<std::byte>(staging, count * inputs() * size);
+  int64_t top = 0;
+  for (const StoredTensor* tensor : tensors) {
+    const Interval wanted{std::max(first_output, top), std::min(first_output + count, top + outputs(*tensor))};
+    const int64_t from = wanted.begin - std::exchange(top, top + outputs(*tensor));
+    const int64_t to = wanted.begin - first_output;
+    if (wanted.empty()) continue;
+    if (transposed) {
+      parallel_for(inputs(), [&](int64_t input) {
+        tensor->file->read(tensor->offset + (input * outputs(*tensor) + from) * size, wanted.size() * size,
+                           memory + (input * count + to) * size);
+      });
+    } else {
+      read_in_parallel(*tensor, from * inputs() * size, wanted.size() * inputs() * size, memory + to * inputs() * size);
+    }
+  }
+  return transposed ? TensorView::contiguous(memory, dtype, {inputs(), count}).transposed()
+                    : TensorView::contiguous(memory, dtype, {count, inputs()});
+}
 
 const StoredTensor& Weights::find(const std::string& name, const std::vector<int64_t>& shape) {
   require<CheckpointError>(has(name), "the checkpoint lacks the tensor ", prefix_, name);
   const auto& [stored_name, tensor] = *stored_.find(stored_.contains(prefix_ + name) ? prefix_ + name : name);
   require<CheckpointError>(tensor.dtype.has_value(), "tensor ", stored_name, " must be F32, BF16 or F16, got ",
                            tensor.type_name);
-  require<CheckpointError>(tensor.shape == shape, "tensor ", stored_name, " has shape [", join(tensor.shape),
-                           "], but config.json implies [", join(shape), "]");
+  const bool is_one_row = shape.size() == 1 && tensor.shape == std::vector<int64_t>{1, shape[0]};
+  require<CheckpointError>(tensor.shape == shape || is_one_row, "tensor ", stored_name, " has shape [",
+                           join(tensor.shape), "], but config.json implies [", join(shape), "]");
   used_.insert(stored_name);
   return tensor;
 }
@@ -45,14 +81,15 @@ void Weights::require_all_used(const std::string& start) const {
   }
 }
 
-Weights::Stack Weights::find_matrices(std::span<const Part> parts, int64_t inputs) {
-  Stack stack;
+Weights::Joined Weights::find_layers(std::span<const Part> parts, int64_t inputs) {
+  std::vector<const StoredTensor*> tensors;
   for (const Part& part : parts) {
-    stack.push_back(&find(part.name + ".weight", {part.outputs, inputs}));
-    require<CheckpointError>(stack.back()->dtype == stack.front()->dtype, part.name, " is stored as ",
-                             stack.back()->type_name, ", but ", parts[0].name, " as ", stack.front()->type_name);
+    tensors.push_back(&find(part.name + ".weight",
+                            transposed_ ? std::vector{inputs, part.outputs} : std::vector{part.outputs, inputs}));
+    require<CheckpointError>(tensors.back()->dtype == tensors.front()->dtype, part.name, " is stored as ",
+                             tensors.back()->type_name, ", but ", parts[0].name, " as ", tensors.front()->type_name);
   }
-  return stack;
+  return {tensors, transposed_};
 }
 
 std::byte* Weights::place(int64_t bytes) {
@@ -67,38 +104,29 @@ PackedMatrix Weights::place(PackedMatrix matrix) {
   return matrix;
 }
 
-/// Rows [first, first + count) of matrices stacked one on another.
-TensorView Weights::read_rows(const Stack& stack, int64_t first, int64_t count, Buffer& staging) const {
-  const int64_t width = stack.front()->shape.back();
-  const int64_t row_bytes = width * bit_width(type_of(*stack.front())) / 8;
-  auto* rows = ensure_capacity<std::byte>(staging, count * row_bytes);
-  int64_t top = 0;
-  for (const StoredTensor* tensor : stack) {
-    const int64_t height = tensor->bytes / row_bytes;
-    const Interval wanted{std::max(first, top), std::min(first + count, top + height)};
-    if (!wanted.empty()) {
-      read_in_parallel(*tensor, (wanted.begin - top) * row_bytes, wanted.size() * row_bytes,
-                       rows + (wanted.begin - first) * row_bytes);
-    }
-    top += height;
-  }
-  return TensorView::contiguous(rows, type_of(*stack.front()), {count, width});
-}
-
-PackedMatrix Weights::pack(const Stack& weights, const Stack& up, DType dtype) {
-  PackedMatrix matrix{.dtype = dtype, .inputs = weights.front()->shape[1], .gated = !up.empty()};
-  for (const StoredTensor* tensor : weights) matrix.outputs += tensor->shape[0];
+PackedMatrix Weights::pack(const Joined& weights, const Joined& up, DType dtype) {
+  PackedMatrix matrix{.dtype = dtype, .inputs = weights.inputs(), .gated = !up.tensors.empty()};
+  for (const StoredTensor* tensor : weights.tensors) matrix.outputs += weights.outputs(*tensor);
   matrix = place(matrix);
   if (arena_ == nullptr) return matrix;
-  const int64_t slab_rows = round_up(ceil_div(kSlabBytes, 4 * matrix.inputs), 2 * PackedMatrix::kPackAlignment);
+  // A transposed slab takes a read for each input, so it should be wide.
+  const int64_t slab_bytes = weights.transposed ? 4 * kSlabBytes : kSlabBytes;
+  const int64_t slab_rows = round_up(ceil_div(slab_bytes, 4 * matrix.inputs), 2 * PackedMatrix::kPackAlignment);
   for (int64_t first = 0; first < matrix.outputs; first += slab_rows) {
     const int64_t count = std::min(slab_rows, matrix.outputs - first);
     backend_.pack({.matrix = matrix,
                    .first_output = first,
-                   .weights = read_rows(weights, first, count, staging_),
-                   .up = matrix.gated ? read_rows(up, first, count, up_staging_) : TensorView()});
+                   .weights = weights.read(first, count, staging_),
+                   .up = matrix.gated ? up.read(first, count, up_staging_) : TensorView()});
   }
   return matrix;
+}
+
+/// `out` is one row.
+void Weights::widen(const StoredTensor& tensor, const TensorView& out) {
+  auto* memory = ensure_capacity<std::byte>(staging_, tensor.bytes);
+  tensor.file->read(tensor.offset, tensor.bytes, memory);
+  backend_.widen(TensorView::contiguous(memory, type_of(tensor), {1, out.shape[1]}), out);
 }
 
 /// The parts' vectors, end to end.
@@ -109,47 +137,61 @@ TensorView Weights::vectors(std::span<const Part> parts, const std::string& suff
   int64_t first = 0;
   for (const Part& part : parts) {
     const StoredTensor& tensor = find(part.name + suffix, {part.outputs});
-    if (arena_ != nullptr) backend_.widen(read_rows({&tensor}, 0, 1, staging_), all.slice(1, first, part.outputs));
+    if (arena_ != nullptr) widen(tensor, all.slice(1, first, part.outputs));
     first += part.outputs;
   }
   return all;
 }
 
 Linear Weights::linear(std::initializer_list<Part> parts, int64_t inputs, Bias bias) {
-  const Stack stack = find_matrices(parts, inputs);
-  stored_dtype_ = type_of(*stack.front());
-  return {pack(stack, {}, dtype_.value_or(stored_dtype_)), bias == Bias::yes ? vectors(parts, ".bias") : TensorView()};
-}
-
-Linear Weights::transposed_linear(const Part& part, int64_t inputs) {
-  const StoredTensor& tensor = find(part.name + ".weight", {inputs, part.outputs});
-  stored_dtype_ = type_of(tensor);
-  const PackedMatrix matrix =
-      place({.dtype = dtype_.value_or(stored_dtype_), .outputs = part.outputs, .inputs = inputs});
-  if (arena_ != nullptr) {
-    backend_.pack({.matrix = matrix, .weights = read_rows({&tensor}, 0, inputs, staging_).transposed()});
-  }
-  return {matrix, vectors({&part, 1}, ".bias")};
+  const Joined joined = find_layers(parts, inputs);
+  const DType stored = type_of(*joined.tensors.front());
+  if (!stored_dtype_) stored_dtype_ = stored;
+  return {pack(joined, {}, dtype_.value_or(stored)), bias == Bias::yes ? vectors(parts, ".bias") : TensorView()};
 }
 
 Linear Weights::gated_linear(const Part& gate, const Part& up, int64_t inputs, Bias bias) {
   const std::array parts{gate, up};
-  const Stack both = find_matrices(parts, inputs);
-  Linear linear{.weights = pack({both[0]}, {both[1]}, dtype_.value_or(type_of(*both[0])))};
+  const auto [both, transposed] = find_layers(parts, inputs);
+  Linear linear{.weights = pack({{both[0]}, transposed}, {{both[1]}, transposed}, dtype_.value_or(type_of(*both[0])))};
   if (bias == Bias::yes) {
     linear.bias = TensorView::contiguous(vectors(parts, ".bias").data, DType::f32, {2, gate.outputs}, backend_.device);
   }
   return linear;
 }
 
-PackedMatrix Weights::vocabulary_table(const Part& part, int64_t width) {
-  const Stack stack = find_matrices({&part, 1}, width);
-  return pack(stack, {}, dtype_ == DType::int4 ? DType::int8 : dtype_.value_or(type_of(*stack.front())));
+DType Weights::vocabulary_dtype(const StoredTensor& tensor) const {
+  return dtype_ == DType::int4 ? DType::int8 : dtype_.value_or(type_of(tensor));
 }
 
-PackedMatrix Weights::position_table(const Part& part, int64_t width) {
-  const Stack stack = find_matrices({&part, 1}, width);
-  return pack(stack, {}, dtype_ && is_float(*dtype_) ? *dtype_ : type_of(*stack.front()));
+PackedMatrix Weights::vocabulary_table(std::span<const std::string> names, int64_t tokens, int64_t width) {
+  const auto stored = std::ranges::find_if(names, [&](const std::string& name) { return has(name); });
+  const StoredTensor& tensor = find(stored == names.end() ? names.front() : *stored, {tokens, width});
+  for (const auto& [earlier, matrix] : vocabulary_tables_) {
+    if (hold_the_same(*earlier, tensor)) return matrix;
+  }
+  return vocabulary_tables_.emplace_back(&tensor, pack({{&tensor}}, {}, vocabulary_dtype(tensor))).second;
+}
+
+PackedMatrix Weights::untied_head(const Part& part, int64_t width) {
+  const Joined head = find_layers({&part, 1}, width);
+  return pack(head, {}, vocabulary_dtype(*head.tensors.front()));
+}
+
+PackedMatrix Weights::small_table(const Part& part, int64_t width) {
+  const StoredTensor& tensor = find(part.name + ".weight", {part.outputs, width});
+  return pack({{&tensor}}, {}, dtype_ && is_float(*dtype_) ? *dtype_ : type_of(tensor));
+}
+
+PackedMatrix Weights::computed_table(int64_t rows, int64_t width, FunctionRef<float(int64_t, int64_t)> entry) {
+  const PackedMatrix matrix = place({.dtype = DType::f32, .outputs = rows, .inputs = width});
+  if (arena_ == nullptr) return matrix;
+  const auto table = TensorView::contiguous(ensure_capacity<float>(staging_, rows * width), DType::f32, {rows, width});
+  parallel_for(rows, [&](int64_t row) {
+    for (int64_t column = 0; column < width; ++column) *table.floats(row, column) = entry(row, column);
+  });
+  backend_.pack({.matrix = matrix, .weights = table});
+  return matrix;
 }
 
 TensorView Weights::vector(const std::string& name, int64_t size) {
@@ -157,11 +199,22 @@ TensorView Weights::vector(const std::string& name, int64_t size) {
   return vectors({&part, 1}, "");
 }
 
-TensorView Weights::constant(std::vector<float> values) {
+TensorView Weights::constant(std::vector<float> values, int64_t rows) {
   const int64_t bytes = std::ssize(values) * int64_t{sizeof(float)};
-  const auto view = TensorView::contiguous(place(bytes), DType::f32, {1, std::ssize(values)}, backend_.device);
+  const auto view =
+      TensorView::contiguous(place(bytes), DType::f32, {rows, std::ssize(values) / rows}, backend_.device);
   if (arena_ != nullptr) backend_.copy(view.data, values.data(), bytes);
   return view;
+}
+
+std::vector<float> Weights::host_matrix(const std::string& name, int64_t rows, int64_t width) {
+  const StoredTensor& tensor = find(name, {rows, width});
+  std::vector<float> values(rows * width);
+  if (arena_ == nullptr) return values;
+  const Buffer wide = backend_.allocate(rows * width * int64_t{sizeof(float)});
+  widen(tensor, TensorView::contiguous(wide.data(), DType::f32, {1, rows * width}, backend_.device));
+  backend_.copy(values.data(), wide.data(), rows * width * int64_t{sizeof(float)});
+  return values;
 }
 
 }  // namespace plait

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <initializer_list>
 #include <optional>
@@ -16,6 +17,9 @@ namespace plait {
 struct Linear {
   PackedMatrix weights;
   TensorView bias;
+  float scale = 1;
+  /// The back end's fastest matmul variant for few, some and many rows. See tuning.h.
+  std::array<uint8_t, 3> variants{};
 };
 
 /// Hands a family's description its tensors, checked, converted and placed one after another in one arena.
@@ -39,18 +43,25 @@ class Weights {
   void allow_prefix(std::string prefix) { prefix_ = std::move(prefix); }
   bool has(const std::string& name) const { return stored_.contains(prefix_ + name) || stored_.contains(name); }
 
-  /// Layers with the same input, stored [outputs, inputs], joined into one.
+  /// Layers are then stored [inputs, outputs], as in GPT-2 and Paddle, rather than [outputs, inputs].
+  void expect_transposed() { transposed_ = true; }
+
+  /// Layers with the same input, joined into one.
   Linear linear(std::initializer_list<Part> parts, int64_t inputs, Bias bias);
-  /// A layer stored [inputs, outputs], with a bias.
-  Linear transposed_linear(const Part& part, int64_t inputs);
   Linear gated_linear(const Part& gate, const Part& up, int64_t inputs, Bias bias);
-  /// Token embeddings or the head, which suffer most from few bits and so get at least 8.
-  PackedMatrix vocabulary_table(const Part& part, int64_t width);
-  /// Never quantised: a step reads only a row of it for each token.
-  PackedMatrix position_table(const Part& part, int64_t width);
+  /// Token embeddings or the head, which suffer most from few bits and so get at least 8. It is the first of `names`
+  /// that is stored, and is held once however many ask for it or for a tensor that equals it.
+  PackedMatrix vocabulary_table(std::span<const std::string> names, int64_t tokens, int64_t width);
+  /// A head that is stored as a layer is, and that nothing shares.
+  PackedMatrix untied_head(const Part& part, int64_t width);
+  /// Positions and the like. Never quantised: a step reads only a row of it for each token.
+  PackedMatrix small_table(const Part& part, int64_t width);
+  PackedMatrix computed_table(int64_t rows, int64_t width, FunctionRef<float(int64_t, int64_t)> entry);
   /// [1, size] in f32.
   TensorView vector(const std::string& name, int64_t size);
-  TensorView constant(std::vector<float> values);
+  TensorView constant(std::vector<float> values, int64_t rows = 1);
+  /// A small matrix in host memory, to compute something else from. All zeros without an arena.
+  std::vector<float> host_matrix(const std::string& name, int64_t rows, int64_t width);
 
   /// Notes that a tensor which looks like a parameter is not one.
   void ignore(const std::string& name) { used_.insert({name, prefix_ + name}); }
@@ -58,19 +69,28 @@ class Weights {
   void require_all_used(const std::string& start) const;
 
   int64_t bytes() const { return bytes_; }
-  /// The type of the layers' weights in the file.
-  DType stored_dtype() const { return stored_dtype_; }
+  /// The type of the first layer's weights in the file.
+  DType stored_dtype() const { return stored_dtype_.value_or(DType::f32); }
 
  private:
-  using Stack = std::vector<const StoredTensor*>;
+  /// Stored matrices whose outputs follow one another.
+  struct Joined {
+    std::vector<const StoredTensor*> tensors;
+    bool transposed = false;
+
+    int64_t inputs() const { return tensors.front()->shape[transposed ? 0 : 1]; }
+    int64_t outputs(const StoredTensor& tensor) const { return tensor.shape[transposed ? 1 : 0]; }
+    TensorView read(int64_t first_output, int64_t count, Buffer& staging) const;
+  };
 
   const StoredTensor& find(const std::string& name, const std::vector<int64_t>& shape);
-  Stack find_matrices(std::span<const Part> parts, int64_t inputs);
+  Joined find_layers(std::span<const Part> parts, int64_t inputs);
+  DType vocabulary_dtype(const StoredTensor& tensor) const;
   PackedMatrix place(PackedMatrix matrix);
   std::byte* place(int64_t bytes);
-  PackedMatrix pack(const Stack& weights, const Stack& up, DType dtype);
+  PackedMatrix pack(const Joined& weights, const Joined& up, DType dtype);
   TensorView vectors(std::span<const Part> parts, const std::string& suffix);
-  TensorView read_rows(const Stack& stack, int64_t first, int64_t count, Buffer& staging) const;
+  void widen(const StoredTensor& tensor, const TensorView& out);
 
   const Backend& backend_;
   const StoredTensors& stored_;
@@ -78,9 +98,11 @@ class Weights {
   std::byte* arena_;
   std::function<void(int64_t)> on_progress_;
   std::string prefix_;
+  bool transposed_ = false;
   std::set<std::string> used_;
+  std::vector<std::pair<const StoredTensor*, PackedMatrix>> vocabulary_tables_;
   int64_t bytes_ = 0;
-  DType stored_dtype_ = DType::f32;
+  std::optional<DType> stored_dtype_;
   Buffer staging_;
   Buffer up_staging_;
 };

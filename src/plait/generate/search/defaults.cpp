@@ -43,20 +43,39 @@ void check_numbers(const GenerateOptions& options) {
   require(options.do_sample != true || options.temperature != 0.0F,
           "temperature must be above 0 when sampling; for greedy search, turn do_sample off");
   if (options.temperature != 0.0F) positive("temperature", options.temperature);
-  const float presence_penalty = options.presence_penalty.value_or(0);
-  require(std::isfinite(presence_penalty), "presence_penalty must be finite, got ", presence_penalty);
+  const auto finite = [](const char* name, std::optional<float> value) {
+    if (value) require(std::isfinite(*value), name, " must be finite, got ", *value);
+  };
+  finite("presence_penalty", options.presence_penalty);
+  finite("length_penalty", options.length_penalty);
+  finite("length_penalty_alpha", options.length_penalty_alpha);
+  finite("diversity_rate", options.diversity_rate);
+  require(options.diversity_rate.value_or(0) >= 0, "diversity_rate must be at least 0, got ",
+          options.diversity_rate.value_or(0));
+  at_least("prompt_lookup_num_tokens", options.prompt_lookup_num_tokens, 0);
+}
 
+void check_combinations(const GenerateOptions& options) {
   const int64_t beams = options.num_beams.value_or(1);
   const int64_t sequences = options.num_return_sequences.value_or(1);
-  require(beams == 1, "beam search is not implemented: num_beams must be 1, got ", beams);
+  require(beams <= kMaxBeams, "num_beams must be at most ", kMaxBeams, ", got ", beams);
   require(sequences <= kMaxSequences, "num_return_sequences must be at most ", kMaxSequences, ", got ", sequences);
-  require(sequences == 1 || options.do_sample == true, "num_return_sequences of ", sequences,
-          " needs do_sample: greedy search has only one result");
+  require(sequences == 1 || beams > 1 || options.do_sample == true, "num_return_sequences of ", sequences,
+          " needs do_sample or num_beams: greedy search has only one result");
+  require(beams == 1 || sequences <= beams, "num_return_sequences of ", sequences, " is more than num_beams of ",
+          beams);
+  require(beams == 1 || options.prompt_lookup_num_tokens.value_or(0) == 0,
+          "prompt_lookup_num_tokens conflicts with num_beams of ", beams, ": set num_beams to 1");
+  require(!options.length_penalty || !options.length_penalty_alpha,
+          "length_penalty conflicts with length_penalty_alpha: set only one");
 }
 
 void check_lists(const GenerateOptions& options, int64_t vocabulary) {
   for_each_option([&]<class T>(std::string_view name, std::optional<T> GenerateOptions::* field) {
-    if constexpr (std::is_same_v<T, TokenIds>) check_tokens(name, (options.*field).value_or(T()), vocabulary);
+    if constexpr (std::is_same_v<T, TokenIds>) {
+      const bool holds_tokens = field != &GenerateOptions::token_type_ids && field != &GenerateOptions::role_ids;
+      if (holds_tokens) check_tokens(name, (options.*field).value_or(T()), vocabulary);
+    }
   });
   const auto check_entry = [&](std::string_view name, const TokenIds& tokens) {
     require(!tokens.empty(), name, " has an entry with no tokens");
@@ -89,12 +108,26 @@ void check_tokens(std::string_view name, std::span<const int32_t> tokens, int64_
   }
 }
 
-Defaults::Defaults(const std::filesystem::path& folder, int64_t vocabulary)
-    : file_(options_file(folder)), parsed_(parse_options(Json::read(file_))), vocabulary_(vocabulary) {
-  // Small models often keep a larger one's EOS, which simply never comes.
-  if (auto& eos = parsed_.options.eos_token_id) {
-    std::erase_if(*eos, [&](int32_t token) { return token < 0 || token >= vocabulary; });
+Defaults::Defaults(const std::filesystem::path& folder, int64_t vocabulary, FamilyTokens family)
+    : file_(options_file(folder)),
+      parsed_(parse_options(Json::read(file_))),
+      vocabulary_(vocabulary),
+      family_(std::move(family)) {
+  auto& eos = parsed_.options.eos_token_id;
+  if (!eos && family_.eos) eos = TokenIds{*family_.eos};
+  // Small models often keep a larger one's special tokens, which simply never come.
+  const auto unknown = [&](int32_t token) { return token < 0 || token >= vocabulary; };
+  if (eos) std::erase_if(*eos, unknown);
+  std::erase_if(family_.banned, unknown);
+}
+
+std::optional<int32_t> Defaults::start(const GenerateOptions& given) const {
+  const GenerateOptions& own = parsed_.options;
+  for (const auto token :
+       {given.decoder_start_token_id, own.decoder_start_token_id, given.bos_token_id, own.bos_token_id}) {
+    if (token) return token;
   }
+  return family_.start;
 }
 
 GenerateOptions Defaults::complete(GenerateOptions given) const {
@@ -102,10 +135,18 @@ GenerateOptions Defaults::complete(GenerateOptions given) const {
     require(std::ranges::find(given.switched_off, name) != given.switched_off.end(), file_.filename().native(),
             " sets ", name, " to ", value, ", which is not implemented; set it to ", neutral, " to run without it");
   }
-  for_each_option([&](std::string_view, auto field) {
-    if (!(given.*field)) given.*field = parsed_.options.*field;
+  const bool has_length_penalty = given.length_penalty || given.length_penalty_alpha;
+  for_each_option([&](std::string_view name, auto field) {
+    const bool replaced = has_length_penalty && name.starts_with("length_penalty");
+    if (!(given.*field) && !replaced) given.*field = parsed_.options.*field;
   });
+  given.decoder_start_token_id = start(given);
+  if (!family_.banned.empty()) {
+    TokenIds& suppressed = given.suppress_tokens ? *given.suppress_tokens : given.suppress_tokens.emplace();
+    suppressed.insert(suppressed.end(), family_.banned.begin(), family_.banned.end());
+  }
   check_numbers(given);
+  check_combinations(given);
   check_lists(given, vocabulary_);
   return given;
 }

@@ -12,17 +12,13 @@ constexpr std::string_view kNeutralValues = R"({
   "typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": null, "guidance_scale": 1.0,
   "exponential_decay_length_penalty": null, "remove_invalid_values": false, "token_healing": false,
   "watermarking_config": null, "max_time": null, "penalty_alpha": 0.0, "dola_layers": null, "num_beam_groups": 1,
-  "diversity_penalty": 0.0, "constraints": null, "force_words_ids": null, "prompt_lookup_num_tokens": null,
+  "diversity_penalty": 0.0, "constraints": null, "force_words_ids": null,
   "assistant_early_exit": null, "assistant_ensemble_weight": null, "speculation_type": null, "use_mtp": false
 })";
 
-/// They tune how transformers runs, or concern padding, beams, encoders or assistant models.
+/// They tune how transformers runs, or concern padding or assistant models.
 constexpr auto kWithoutEffect = std::to_array<std::string_view>({
     "pad_token_id",
-    "bos_token_id",
-    "decoder_start_token_id",
-    "length_penalty",
-    "early_stopping",
     "use_cache",
     "cache_implementation",
     "cache_config",
@@ -53,6 +49,12 @@ bool among(const std::array<std::string_view, kSize>& names, std::string_view na
 template <class T>
 void read(const Json& json, T& value) {
   value = json.as<T>();
+}
+
+void read(const Json& json, EarlyStopping& value) {
+  const std::string text = json.describe();
+  json.expect(text == "true" || text == "false" || text == R"("never")", R"(true, false or "never")");
+  value = text == "true" ? EarlyStopping::at_once : text == "false" ? EarlyStopping::unlikely : EarlyStopping::never;
 }
 
 void read(const Json& json, SequenceBias& value);

@@ -16,6 +16,7 @@ void for_each_option(const Visit& visit) {
   visit("min_new_tokens", &Options::min_new_tokens);
   visit("max_length", &Options::max_length);
   visit("min_length", &Options::min_length);
+  visit("rel_len", &Options::rel_len);
   visit("eos_token_id", &Options::eos_token_id);
   visit("stop_strings", &Options::stop_strings);
   visit("do_sample", &Options::do_sample);
@@ -26,6 +27,16 @@ void for_each_option(const Visit& visit) {
   visit("seed", &Options::seed);
   visit("num_return_sequences", &Options::num_return_sequences);
   visit("num_beams", &Options::num_beams);
+  visit("length_penalty", &Options::length_penalty);
+  visit("length_penalty_alpha", &Options::length_penalty_alpha);
+  visit("diversity_rate", &Options::diversity_rate);
+  visit("early_stopping", &Options::early_stopping);
+  visit("prompt_lookup_num_tokens", &Options::prompt_lookup_num_tokens);
+  visit("decoder_start_token_id", &Options::decoder_start_token_id);
+  visit("bos_token_id", &Options::bos_token_id);
+  visit("decoder_input_ids", &Options::decoder_input_ids);
+  visit("token_type_ids", &Options::token_type_ids);
+  visit("role_ids", &Options::role_ids);
   visit("sequence_bias", &Options::sequence_bias);
   visit("encoder_repetition_penalty", &Options::encoder_repetition_penalty);
   visit("repetition_penalty", &Options::repetition_penalty);

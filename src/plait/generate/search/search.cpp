@@ -6,6 +6,7 @@
 
 #include "plait/core/check.h"
 #include "plait/core/random.h"
+#include "plait/generate/search/defaults.h"
 #include "plait/generate/search/score_editor.h"
 #include "plait/generate/search/stop_strings.h"
 
@@ -32,7 +33,7 @@ bool is_eos(const GenerateOptions& options, int32_t token) {
 
 }  // namespace
 
-Search::Search(GenerateOptions options, int64_t prompt_length, int64_t max_positions)
+Search::Search(GenerateOptions options, int64_t prompt_length, int64_t input_length, int64_t max_positions)
     : options_(std::move(options)), prompt_length_(prompt_length) {
   require(prompt_length < max_positions, "the prompt has ", prompt_length, " tokens, but the model has only ",
           max_positions, " positions for it and what follows");
@@ -40,25 +41,33 @@ Search::Search(GenerateOptions options, int64_t prompt_length, int64_t max_posit
   min_length_ = options_.min_new_tokens ? after_prompt(*options_.min_new_tokens) : options_.min_length.value_or(0);
   max_length_ = options_.max_new_tokens ? after_prompt(*options_.max_new_tokens)
                                         : options_.max_length.value_or(after_prompt(kDefaultNewTokens));
+  if (options_.rel_len == true) max_length_ = std::min(max_length_, max_positions) + input_length;
   require(prompt_length < max_length_, "the prompt has ", prompt_length, " tokens, which leaves no room in max_length ",
           max_length_, "; set max_new_tokens instead");
   max_length_ = std::min(max_length_, max_positions);
   seed_ = options_.do_sample == true && !options_.seed ? fresh_seed() : options_.seed.value_or(0);
+  if (const int64_t beams = options_.num_beams.value_or(1); beams > 1) {
+    // Enough that as many go on as there are beams, even if each also offers every EOS.
+    const int64_t each = std::max<int64_t>(2, 1 + std::ssize(listed(options_.eos_token_id)));
+    require(each <= kMaxBeams, "beam search takes fewer than ", kMaxBeams, " EOS tokens, got ", each - 1);
+    min_kept_ = static_cast<int32_t>(each);
+    candidates_ = static_cast<int32_t>(each * beams);
+  }
 }
 
-Selection Search::process(std::span<const int32_t> tokens, std::vector<ScoreEdit>& edits) const {
+Selection Search::process(std::span<const int32_t> tokens, std::span<const int32_t> input,
+                          std::vector<ScoreEdit>& edits) const {
   const GenerateOptions& options = options_;
   const auto first_edit = static_cast<int32_t>(edits.size());
-  const auto prompt = tokens.first(prompt_length_);
   const int64_t length = std::ssize(tokens);
   const bool forces_bos = options.forced_bos_token_id && prompt_length_ == 1;
 
   ScoreEditor scores(tokens, edits);
   for (const auto& [entry, bias] : listed(options.sequence_bias)) scores.bias_completion(entry, bias);
-  scores.penalise(prompt, 1 / options.encoder_repetition_penalty.value_or(1), 0);
+  scores.penalise(input, 1 / options.encoder_repetition_penalty.value_or(1), 0);
   scores.penalise(tokens, options.repetition_penalty.value_or(1), options.presence_penalty.value_or(0));
   scores.ban_repeats(tokens, options.no_repeat_ngram_size.value_or(0));
-  scores.ban_repeats(prompt, options.encoder_no_repeat_ngram_size.value_or(0));
+  scores.ban_repeats(input, options.encoder_no_repeat_ngram_size.value_or(0));
   for (const TokenIds& entry : listed(options.bad_words_ids)) {
     if (entry.size() > 1 || !is_eos(options, entry[0])) scores.bias_completion(entry, ScoreEditor::kBan);
   }
@@ -76,13 +85,12 @@ Selection Search::process(std::span<const int32_t> tokens, std::vector<ScoreEdit
           .temperature = options.temperature.value_or(1),
           .top_k = static_cast<int32_t>(std::min(options.top_k.value_or(kDefaultTopK), kAnyVocabulary)),
           .top_p = options.top_p.value_or(1),
-          .min_p = options.min_p.value_or(0)};
+          .min_p = options.min_p.value_or(0),
+          .candidates = candidates_,
+          .min_kept = min_kept_};
 }
 
-Selection Search::with_draw(Selection selection, int32_t branch, int64_t position) const {
-  selection.draw = random_fraction(seed_, branch, position);
-  return selection;
-}
+double Search::draw(int32_t branch, int64_t position) const { return random_fraction(seed_, branch, position); }
 
 std::optional<FinishReason> Search::finish_reason(std::span<const int32_t> tokens) const {
   const auto completed = [&](const std::string& text) { return completes(tokens, *options_.token_bytes, text); };

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "plait/backend/cpu/kernels/kernels.h"
-#include "plait/backend/cpu/kernels/kv_pages.h"
+#include "plait/backend/cpu/kernels/paged_tiles.h"
 #include "plait/backend/cpu/kernels/softmax_accumulator.h"
 #include "plait/backend/cpu/kernels/tile.h"
 #include "plait/core/buffer.h"
@@ -41,12 +41,15 @@ class QueryRows {
   int64_t kv_head() const { return kv_head_; }
   const int32_t* pages() const { return &args_.block_table[sequence_.first_page]; }
 
+  int64_t position(int64_t row) const { return sequence_.length - sequence_.queries + row / group_; }
+  int64_t head(int64_t row) const { return kv_head_ * group_ + row % group_; }
+
   float* in(const TensorView& tensor, int64_t row) const {
-    return tensor.floats(sequence_.first_query + row / group_, kv_head_ * group_ + row % group_);
+    return tensor.floats(sequence_.first_query + row / group_, head(row));
   }
 
   Interval visible_keys(int64_t row) const {
-    const int64_t end = sequence_.length - sequence_.queries + row / group_ + 1;
+    const int64_t end = std::max<int64_t>(position(row) + 1, sequence_.bidirectional);
     return {args_.window > 0 ? std::max<int64_t>(end - args_.window, 0) : 0, end};
   }
 
@@ -61,19 +64,19 @@ class QueryRows {
   int64_t group_;
 };
 
-/// The tile loader: a page of keys or values, by its number within the sequence.
-template <class Format>
-struct PagedTiles {
-  const typename Format::Block* keys(int64_t page) const { return layout.keys(table[page], layer, head); }
-  const typename Format::Block* values(int64_t page) const { return layout.values(table[page], layer, head); }
+// The score modifiers. `scores` are those of `keys`, not yet scaled.
 
-  PageLayout<Format> layout;
-  const int32_t* table;
-  int64_t layer;
-  int64_t head;
-};
+void add_position_bias(float* scores, Interval keys, const AttentionArgs& args, int64_t head, int64_t position) {
+  const float* bias = args.position_bias.floats(head);
+  const int64_t entries = args.position_bias.shape[1];
+  const Floats unscale = splat(1 / args.scale);
+  for (int64_t i = 0; i < keys.size(); i += kLanes) {
+    // The row's ends are flat, so clamping a whole vector's place clamps each lane's.
+    const int64_t entry = std::clamp<int64_t>(entries / 2 + keys.begin + i - position, 0, entries - kLanes);
+    store(scores + i, fma(load(bias + entry), unscale, load(scores + i)));
+  }
+}
 
-/// The score modifier. `scores` are those of `keys`.
 void hide_invisible(float* scores, Interval keys, Interval visible) {
   const int64_t begin = std::clamp(visible.begin, keys.begin, keys.end) - keys.begin;
   const int64_t end = std::clamp(visible.end, keys.begin, keys.end) - keys.begin;
@@ -90,7 +93,7 @@ struct Task {
 thread_local std::vector<Task> task_list;
 thread_local Buffer shared_parts;
 
-template <class Format>
+template <class Stored>
 class Attention {
  public:
   explicit Attention(const AttentionArgs& args)
@@ -122,7 +125,10 @@ class Attention {
   }
 
  private:
+  using Format = typename PagedTiles<Stored>::Format;
   using Input = typename Format::Input;
+  /// A tile that was widened fetches ahead only as much as is stored.
+  static constexpr int64_t kWidening = sizeof(typename Format::Block) / sizeof(typename Stored::Block);
   static constexpr int64_t kTileRows = Format::kMaxRows;
   static constexpr int64_t kTaskRows = kTilesPerTask * kTileRows;
   static constexpr int64_t kMaxStride = SoftmaxAccumulator::floats_needed(KvPages::kMaxHeadDim);
@@ -199,13 +205,13 @@ class Attention {
     const Interval visible = covering(queries.visible_keys(rows), kPageTokens);
     const Interval pages = overlap(visible, {span * kSpanPages, (span + 1) * kSpanPages});
     if (pages.empty()) return false;
-    const PagedTiles<Format> cache{layout_, queries.pages(), args_.layer, queries.kv_head()};
+    PagedTiles<Stored> cache(layout_, queries.pages(), args_.layer, queries.kv_head());
     alignas(kCacheLine) std::array<float, kTileRows * kSpanTokens> scores;
     alignas(kCacheLine) std::array<Input, kSpanPages * kTileRows> weights;
 
     for (int64_t page = pages.begin; page < pages.end; ++page) {
       const auto* keys = cache.keys(page);
-      const auto* upcoming = page + 1 < pages.end ? cache.keys(page + 1) : cache.values(pages.begin);
+      const auto* upcoming = page + 1 < pages.end ? cache.stored_keys(page + 1) : cache.stored_values(pages.begin);
       for (int64_t panel = 0; panel < kPageTokens / kPanel; ++panel) {
         multiply<Format>({.x = prepared.data(),
                           .rows = rows.size(),
@@ -213,13 +219,17 @@ class Attention {
                           .blocks = layout_.channel_blocks,
                           .sums = &scores[(page - pages.begin) * kPageTokens + panel * kPanel],
                           .sums_stride = kSpanTokens,
-                          .upcoming = upcoming + panel * layout_.channel_blocks});
+                          .upcoming = upcoming + panel * layout_.channel_blocks,
+                          .sharers = kWidening});
       }
     }
 
+    const Interval keys{pages.begin * kPageTokens, pages.end * kPageTokens};
     for (int64_t i = 0; i < rows.size(); ++i) {
       float* row = &scores[i * kSpanTokens];
-      hide_invisible(row, {pages.begin * kPageTokens, pages.end * kPageTokens}, queries.visible_keys(rows.begin + i));
+      const int64_t query = rows.begin + i;
+      if (args_.position_bias) add_position_bias(row, keys, args_, queries.head(query), queries.position(query));
+      hide_invisible(row, keys, queries.visible_keys(query));
       accumulator(part, i).weigh(row, pages.size(), args_.scale, [&](int64_t page, const DenseInput& dense) {
         Format::prepare(weights[page * rows.size() + i], dense);
       });
@@ -228,7 +238,7 @@ class Attention {
     for (int64_t page = pages.begin; page < pages.end; ++page) {
       const auto* values = cache.values(page);
       const auto* upcoming =
-          page + 1 < pages.end ? cache.values(page + 1) : cache.keys(std::min(page + 1, visible.end - 1));
+          page + 1 < pages.end ? cache.stored_values(page + 1) : cache.stored_keys(std::min(page + 1, visible.end - 1));
       for (int64_t panel = 0; panel < layout_.blocks_each; ++panel) {
         multiply<Format>({.x = &weights[(page - pages.begin) * rows.size()],
                           .rows = rows.size(),
@@ -237,14 +247,15 @@ class Attention {
                           .sums = part + panel * kPanel,
                           .sums_stride = stride_,
                           .resume = page > pages.begin,
-                          .upcoming = upcoming + panel});
+                          .upcoming = upcoming + panel,
+                          .sharers = kWidening});
       }
     }
     return true;
   }
 
   const AttentionArgs& args_;
-  PageLayout<Format> layout_;
+  PageLayout<Stored> layout_;
   int64_t width_;   // The head's channels, padded to whole blocks.
   int64_t stride_;  // Between accumulators.
 };
@@ -252,7 +263,7 @@ class Attention {
 }  // namespace
 
 void attention(const AttentionArgs& args) {
-  visit_float_format(args.pages.dtype, [&]<class Format>(Format) { Attention<Format>(args).run(); });
+  visit_page_format(args.pages.dtype, [&]<class Stored>(Stored) { Attention<Stored>(args).run(); });
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

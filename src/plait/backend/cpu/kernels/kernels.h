@@ -15,6 +15,7 @@ void embed(const EmbedArgs& args);
 void matmul(const MatmulArgs& args);
 
 // rows.cpp
+void copy(void* destination, const void* source, int64_t bytes);
 void widen(const TensorView& source, const TensorView& out);
 void gather(const GatherArgs& args);
 void norm(const NormArgs& args);

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "plait/backend/cpu/kernels/blocking.h"
 #include "plait/backend/cpu/kernels/kernels.h"
 #include "plait/backend/cpu/kernels/packing.h"
 #include "plait/backend/cpu/kernels/tile.h"
@@ -13,22 +14,8 @@
 namespace plait::cpu::PLAIT_ISA {
 namespace {
 
-// Blocking changes speed alone, never a result.
-
-/// Every band reads all the weights. With this many rows, that hides behind the arithmetic.
-#ifdef PLAIT_DOT_INSTRUCTIONS
-constexpr int64_t kBandRows = 132;
-#else
-constexpr int64_t kBandRows = 72;
-#endif
-/// About half the L2 cache of a core with vectors this wide, for a band. Longer rows are summed in several runs.
-constexpr int64_t kBandBytes = kLanes == 16 ? 560 * kKiB : 256 * kKiB;
-/// Panels whose unfinished sums wait between such runs.
+/// Panels whose unfinished sums wait between the runs over a band of long rows.
 constexpr int64_t kPanelsPerRun = 8;
-/// How far ahead a lone tile fetches its own panels.
-constexpr int64_t kStreamAhead = 2 * kKiB;
-/// Streams start cold, so a task should be long; yet a slow thread's tasks should be there for others to take.
-constexpr int64_t kStreamTaskBytes = kMiB;
 
 /// Each thread prepares its own copy of a band, which is cheaper than waiting for one to arrive from another's cache.
 struct PreparedBand {
@@ -52,6 +39,7 @@ void finish(const MatmulArgs& args, const float* sums, int64_t sums_stride, Inte
   // Copies, because a store could alias the originals as far as the compiler knows.
   const bool gated = args.weights.gated;
   const Activation activation = args.activation;
+  const Floats scale = splat(args.scale);
   const int64_t out_stride = args.out.strides[0];
   const int64_t residual_stride = args.residual.strides[0];
   const int64_t end_output = std::min(args.weights.outputs, first_output + (gated ? kLanes : kPanel));
@@ -62,8 +50,8 @@ void finish(const MatmulArgs& args, const float* sums, int64_t sums_stride, Inte
     const float* residual = args.residual ? args.residual.floats(rows.begin, output) : nullptr;
     float* out = args.out.floats(rows.begin, output);
     for (int64_t row = 0; row < rows.size(); ++row) {
-      Floats y = activate(activation, load(sums + row * sums_stride) + bias);
-      if (gated) y *= load(sums + row * sums_stride + kLanes) + up_bias;
+      Floats y = activate(activation, fma(load(sums + row * sums_stride), scale, bias));
+      if (gated) y *= fma(load(sums + row * sums_stride + kLanes), scale, up_bias);
       if (residual != nullptr) y += load_some(residual + row * residual_stride, count);
       store_some(out + row * out_stride, count, y);
     }
@@ -75,19 +63,21 @@ class Matmul {
  public:
   explicit Matmul(const MatmulArgs& args)
       : args_(args),
+        blocking_(kBlockings[args.variant]),
         panels_(args.weights),
         tiles_(ceil_div(args.x.shape[0], Format::kMaxRows)),
-        bands_(ceil_div(tiles_, kBandTiles)),
+        bands_(ceil_div(tiles_, blocking_.band_rows / Format::kMaxRows)),
         first_band_id_(next_band_id.fetch_add(bands_, std::memory_order_relaxed)) {}
 
   void run() const {
     if (tiles_ == 1) {
       const int64_t threads = thread_count();
-      const int64_t tasks = std::min(panels_.count, threads * ceil_div(panels_.bytes(), threads * kStreamTaskBytes));
+      const int64_t tasks_each = ceil_div(panels_.bytes(), threads * blocking_.stream_task_bytes);
+      const int64_t tasks = std::min(panels_.count, threads * tasks_each);
       parallel_for(tasks, [&](int64_t task) { stream(share(panels_.count, tasks, task)); });
     } else {
       const int64_t band_bytes = ceil_div(args_.x.shape[0], bands_) * panels_.blocks * int64_t{sizeof(Input)};
-      const int64_t runs = std::min(panels_.blocks, ceil_div(band_bytes, kBandBytes));
+      const int64_t runs = std::min(panels_.blocks, ceil_div(band_bytes, blocking_.band_bytes));
       const int64_t groups = runs == 1 ? panels_.count : ceil_div(panels_.count, kPanelsPerRun);
       parallel_for(bands_ * groups, [&](int64_t task) {
         multiply_band(task / groups, share(panels_.count, groups, task % groups), runs);
@@ -98,13 +88,13 @@ class Matmul {
  private:
   using Input = typename Format::Input;
   using Block = typename Format::Block;
-  static constexpr int64_t kBandTiles = kBandRows / Format::kMaxRows;
+  static constexpr int64_t kMaxBandTiles = kMaxBandRows / Format::kMaxRows;
 
   /// A band's tiles. Rows are spread evenly, since a tile of few rows is slow.
   struct Band {
     int64_t tiles;
-    std::array<Interval, kBandTiles> rows;
-    std::array<Input*, kBandTiles> inputs;  // Each laid out [block][row].
+    std::array<Interval, kMaxBandTiles> rows;
+    std::array<Input*, kMaxBandTiles> inputs;  // Each laid out [block][row].
   };
 
   const Band& prepare(int64_t index) const {
@@ -134,7 +124,7 @@ class Matmul {
   void stream(Interval panels) const {
     const Band& band = prepare(0);
     const Interval rows = band.rows[0];
-    const int64_t length = ceil_div(panels.size(), max_panels<Format>(rows.size()));
+    const int64_t length = ceil_div(panels.size(), std::min(blocking_.streams, max_panels<Format>(rows.size())));
     constexpr int64_t kStride = int64_t{kMaxPanels} * kPanel;
     alignas(kCacheLine) std::array<float, Format::kMaxRows * kStride> sums;
     for (int64_t first = panels.begin; first < panels.begin + length; ++first) {
@@ -147,7 +137,7 @@ class Matmul {
                         .panel_stride = length * panels_.blocks,
                         .sums = sums.data(),
                         .sums_stride = kStride,
-                        .upcoming = reinterpret_cast<const char*>(panels_[first]) + kStreamAhead});
+                        .upcoming = reinterpret_cast<const char*>(panels_[first]) + blocking_.stream_ahead});
       for (int64_t i = 0; i < streams; ++i) {
         finish(args_, &sums[i * kPanel], kStride, rows, (first + i * length) * panels_.width);
       }
@@ -158,7 +148,7 @@ class Matmul {
   void multiply_band(int64_t index, Interval panels, int64_t runs) const {
     const Band& band = prepare(index);
     const Interval all_rows{band.rows[0].begin, band.rows[band.tiles - 1].end};
-    alignas(kCacheLine) std::array<float, kPanelsPerRun * kBandRows * kPanel> waiting;
+    alignas(kCacheLine) std::array<float, kPanelsPerRun * kMaxBandRows * kPanel> waiting;
     for (int64_t run = 0; run < runs; ++run) {
       const Interval blocks = share(panels_.blocks, runs, run);
       const bool last_run = run + 1 == runs;
@@ -167,7 +157,7 @@ class Matmul {
         const Block* next = panel + 1 < panels.end ? panels_[panel + 1] + blocks.begin
                             : last_run             ? panels_[panel + 1]
                                                    : panels_[panels.begin] + blocks.end;
-        float* sums = &waiting[(panel - panels.begin) * kBandRows * kPanel];
+        float* sums = &waiting[(panel - panels.begin) * all_rows.size() * kPanel];
         for (int64_t tile = 0; tile < band.tiles; ++tile) {
           const Interval rows = band.rows[tile];
           if (last_run) fetch_outputs(args_, rows, panel * panels_.width, panels_.width);
@@ -187,6 +177,7 @@ class Matmul {
   }
 
   const MatmulArgs& args_;
+  const Blocking& blocking_;
   Panels<Format> panels_;
   int64_t tiles_;
   int64_t bands_;

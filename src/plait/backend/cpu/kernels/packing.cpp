@@ -86,10 +86,13 @@ void embed(const EmbedArgs& args) {
   visit_format(args.table.dtype, [&]<class Format>(Format) {
     const Panels<Format> panels(args.table);
     for_rows(std::ssize(args.ids), args.table.inputs, [&](int64_t row) {
-      const auto* blocks = panels[args.ids[row] / kPanel];
+      const bool absent = args.ids[row] == args.padding_id;
+      const int32_t index = absent ? 0 : args.first_row + args.ids[row];
+      const float scale = absent ? 0 : args.scale;
+      const auto* blocks = panels[index / kPanel];
       float* out = args.out.floats(row);
       for (int k = 0; k < args.table.inputs; ++k) {
-        float weight = Format::weight(blocks[k / kBlock], k % kBlock, args.ids[row] % kPanel);
+        float weight = scale * Format::weight(blocks[k / kBlock], k % kBlock, index % kPanel);
         if (panels.kHasGains) weight *= panels.gains()[k];
         out[k] = args.accumulate ? out[k] + weight : weight;
       }

@@ -38,6 +38,15 @@ void norm_row(const NormArgs& args, const float* x, int64_t width, float* out) {
 
 }  // namespace
 
+void copy(void* destination, const void* source, int64_t bytes) {
+  const int64_t pieces = ceil_div(bytes, 64 * kKiB);
+  parallel_for(pieces, [&](int64_t piece) {
+    const Interval mine = share(bytes, pieces, piece);
+    std::memcpy(static_cast<char*>(destination) + mine.begin, static_cast<const char*>(source) + mine.begin,
+                mine.size());
+  });
+}
+
 void widen(const TensorView& source, const TensorView& out) {
   const int64_t width = source.shape[1];
   for_rows(source.shape[0], width, [&](int64_t row) {

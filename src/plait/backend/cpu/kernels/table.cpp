@@ -1,6 +1,5 @@
-#include <cstring>
-
 #include "plait/backend/backend.h"
+#include "plait/backend/cpu/kernels/blocking.h"
 #include "plait/backend/cpu/kernels/kernels.h"
 #include "plait/backend/cpu/kernels/kv_pages.h"
 #include "plait/core/system.h"
@@ -15,9 +14,10 @@ extern constinit const Backend kBackend{
     .device = Device::cpu,
     .allocate = allocate_host,
     .available_memory = [] { return Machine().available_memory(); },
-    .copy = [](void* destination, const void* source, int64_t bytes) { std::memcpy(destination, source, bytes); },
+    .copy = copy,
     .run = [](const Stream& stream, FunctionRef<void()> body) { with_threads(stream.threads, body); },
     .packed_bytes = packed_bytes,
+    .matmul_variants = kBlockings.size(),
     .page_tokens = kPageTokens,
     .page_bytes = page_bytes,
     .pack = pack,

@@ -18,6 +18,9 @@ inline bool any(Ints mask) { return _mm512_movepi32_mask(as<__m512i>(mask)) != 0
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats from_f16(Halves halves) { return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves)); }
 inline Halves to_f16(Floats x) { return as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT)); }
+inline Floats from_bytes(const int8_t* bytes) {
+  return convert<Floats>(as<Ints>(_mm512_maskz_cvtepi8_epi32(kAllLanes, _mm_loadu_epi8(bytes))));
+}
 
 inline Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
   return as<Shorts>(_mm512_maddubs_epi16(as<__m512i>(unsigned_bytes), as<__m512i>(signed_bytes)));

@@ -26,6 +26,8 @@ using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 /// One 16-bit value for each lane: half a register.
 using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;
+/// One signed byte for each lane.
+using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
 /// Two 16-bit values in each lane. Unsigned, so that sums may wrap around.
 using Shorts [[gnu::vector_size(4 * kLanes)]] = uint16_t;
 

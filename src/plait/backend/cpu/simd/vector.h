@@ -7,6 +7,7 @@
 //   any(mask)                   whether a comparison holds in any lane
 //   fma(a, b, c)                a * b + c, fused where the CPU can
 //   from_f16, to_f16            IEEE half precision, rounding to nearest even
+//   from_bytes(address)         a signed byte for each lane, as floats
 //   multiply_byte_pairs(u, s)   u₀s₀ + u₁s₁ for each two bytes; may saturate beyond 16 bits
 //   add_short_pairs(x)          each lane's two signed 16-bit halves, added
 

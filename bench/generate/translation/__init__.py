@@ -1,0 +1,1 @@
+"""Encoder-decoder models with beams, and prompt lookup."""

@@ -1,0 +1,19 @@
+#pragma once
+
+// From what a caller asks to a job that the model can run, or to an error that says why not.
+
+#include <memory>
+#include <optional>
+
+#include "plait/generate/job.h"
+#include "plait/generate/model.h"
+
+namespace plait {
+
+/// Fills in the checkpoint's defaults, and checks all that does not depend on the prompt.
+GenerateOptions complete_options(const Model& model, const GenerateOptions& given);
+
+std::shared_ptr<Job> make_generating_job(const Model& model, TokenIds input, const GenerateOptions& given);
+std::shared_ptr<Job> make_scoring_job(const Model& model, TokenIds tokens, std::optional<int64_t> first);
+
+}  // namespace plait

@@ -1,0 +1,79 @@
+// BART, and mBART and Marian, which differ from it in their norms and positions.
+
+#include <cmath>
+
+#include "plait/generate/models/classic.h"
+#include "plait/generate/models/families.h"
+
+namespace plait {
+namespace {
+
+/// All but the embeddings and the norms around the layers. `side` is "encoder" or "decoder".
+Stack load_layers(const Json& config, Weights& weights, const std::string& side) {
+  Stack stack{.vocabulary = read_size(config["vocab_size"]),
+              .max_positions = read_size(config["max_position_embeddings"], 1024),
+              .width = read_size(config["d_model"], 1024),
+              .post_norm = true};
+  if (config["scale_embedding"].value_or(false)) stack.embeddings.scale = std::sqrt(static_cast<float>(stack.width));
+  load_classic_layers(stack, weights, side + ".layers.",
+                      {.layers = read_size(config[side + "_layers"], 12),
+                       .heads = read_size(config[side + "_attention_heads"], 16),
+                       .inner = read_size(config[side + "_ffn_dim"], 4096),
+                       .activation = read_activation(config["activation_function"], "gelu")},
+                      {.attention_norm = "self_attn_layer_norm",
+                       .cross_attention = side == "decoder" ? "encoder_attn" : "",
+                       .cross_attention_norm = "encoder_attn_layer_norm",
+                       .up = "fc1",
+                       .down = "fc2",
+                       .feed_forward_norm = "final_layer_norm"});
+  return stack;
+}
+
+Stack bart_stack(const Json& config, Weights& weights, const std::string& side) {
+  constexpr int32_t kUnusedPositions = 2;
+  Stack stack = load_layers(config, weights, side);
+  stack.embeddings.positions =
+      weights.small_table({side + ".embed_positions", kUnusedPositions + stack.max_positions}, stack.width);
+  stack.embeddings.first_position = kUnusedPositions;
+  stack.embeddings.norm = load_layer_norm(weights, side + ".layernorm_embedding", stack.width);
+  return stack;
+}
+
+Stack mbart_stack(const Json& config, Weights& weights, const std::string& side) {
+  Stack stack = bart_stack(config, weights, side);
+  stack.post_norm = false;
+  stack.final_norm = load_layer_norm(weights, side + ".layer_norm", stack.width);
+  return stack;
+}
+
+Stack marian_stack(const Json& config, Weights& weights, const std::string& side) {
+  Stack stack = load_layers(config, weights, side);
+  const std::string positions = side + ".embed_positions";
+  stack.embeddings.positions = weights.has(positions + ".weight")
+                                   ? weights.small_table({positions, stack.max_positions}, stack.width)
+                                   : sinusoids(stack, weights, static_cast<double>(stack.width) / 2);
+  if (side == "decoder" && !config["share_encoder_decoder_embeddings"].value_or(true)) {
+    stack.vocabulary = read_size(config["decoder_vocab_size"], stack.vocabulary);
+  }
+  return stack;
+}
+
+Network describe(const Json& config, Weights& weights, decltype(bart_stack) load_stack) {
+  weights.allow_prefix("model.");
+  Network network{.encoder = load_stack(config, weights, "encoder"),
+                  .decoder = load_stack(config, weights, "decoder"),
+                  .tokens = {.start = read_token(config["decoder_start_token_id"])}};
+  load_vocabulary(network, weights, config["tie_word_embeddings"].value_or(true), "decoder.embed_tokens",
+                  "encoder.embed_tokens", "shared");
+  if (weights.has("final_logits_bias"))
+    network.head.bias = weights.vector("final_logits_bias", network.decoder.vocabulary);
+  return network;
+}
+
+}  // namespace
+
+Network describe_bart(const Json& config, Weights& weights) { return describe(config, weights, bart_stack); }
+Network describe_mbart(const Json& config, Weights& weights) { return describe(config, weights, mbart_stack); }
+Network describe_marian(const Json& config, Weights& weights) { return describe(config, weights, marian_stack); }
+
+}  // namespace plait

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plait/generate/models/weights.h"
+#include "plait/generate/search/defaults.h"
+
+namespace plait {
+
+struct Norm {
+  TensorView gain;
+  TensorView bias;
+  bool centred = false;  // LayerNorm rather than RMSNorm.
+  float epsilon = 0;
+};
+
+struct Rope {
+  TensorView frequencies;
+  float magnitude = 1;
+};
+
+struct SelfAttention {
+  Linear qkv;
+  std::optional<Norm> query_norm;  // Over each head, before RoPE.
+  std::optional<Norm> key_norm;
+  float scale = 1;
+  int64_t window = 0;
+  Linear out;
+};
+
+/// Attention to the encoder's output, with the scale of its layer's self-attention.
+struct CrossAttention {
+  Norm norm;
+  Linear query;
+  Linear key_value;
+  Linear out;
+};
+
+struct FeedForward {
+  Linear up;
+  Activation activation = Activation::none;
+  Linear down;
+};
+
+/// For each part in turn, x += part(norm(x)), or with `Stack::post_norm`, x = norm(x + part(x)).
+struct Layer {
+  Norm attention_norm;
+  SelfAttention attention;
+  std::optional<CrossAttention> cross_attention;
+  Norm feed_forward_norm;
+  FeedForward feed_forward;
+};
+
+/// x = norm(scale·tokens[token] + positions[first_position + position] + token_types[type] + roles[role])
+struct Embeddings {
+  PackedMatrix tokens;
+  float scale = 1;
+  int32_t padding_id = -1;  // A token whose row counts as zero.
+  std::optional<PackedMatrix> positions;
+  int32_t first_position = 0;
+  std::optional<PackedMatrix> token_types;
+  std::optional<PackedMatrix> roles;
+  std::optional<Norm> norm;
+};
+
+/// An encoder or a decoder.
+struct Stack {
+  int64_t vocabulary = 0;
+  int64_t max_positions = 0;
+  int64_t width = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  bool post_norm = false;
+
+  Embeddings embeddings;
+  std::optional<Rope> rope;
+  TensorView position_bias;  // Optional, as in AttentionArgs, for every layer's self-attention.
+  std::vector<Layer> layers;
+  std::optional<Norm> final_norm;
+};
+
+/// x = norm(activation(dense(x))), before the head.
+struct HeadTransform {
+  Linear dense;
+  Activation activation = Activation::none;
+  Norm norm;
+};
+
+/// A transformer that generates. A family is a function that fills this in from a checkpoint.
+struct Network {
+  std::optional<Stack> encoder;
+  Stack decoder;
+  std::optional<HeadTransform> head_transform;
+  Linear head;
+
+  /// A prefix language model: all tokens of the prompt but its last see each other.
+  bool bidirectional_prompt = false;
+  FamilyTokens tokens;
+};
+
+/// How often a matmul runs.
+enum class Use : uint8_t { source, token, output };
+
+/// Calls `visit(linear, use)` for each matmul of a network, const or not.
+template <class AnyNetwork, class Visit>
+void for_each_linear(AnyNetwork& network, const Visit& visit) {
+  const auto visit_stack = [&](auto& stack, Use use) {
+    for (auto& layer : stack.layers) {
+      for (auto* linear :
+           {&layer.attention.qkv, &layer.attention.out, &layer.feed_forward.up, &layer.feed_forward.down}) {
+        visit(*linear, use);
+      }
+      if (auto& cross = layer.cross_attention) {
+        visit(cross->query, use);
+        visit(cross->key_value, Use::source);
+        visit(cross->out, use);
+      }
+    }
+  };
+  if (network.encoder) visit_stack(*network.encoder, Use::source);
+  visit_stack(network.decoder, Use::token);
+  if (network.head_transform) visit(network.head_transform->dense, Use::output);
+  visit(network.head, Use::output);
+}
+
+}  // namespace plait

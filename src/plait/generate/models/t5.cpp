@@ -1,0 +1,124 @@
+#include <algorithm>
+#include <cmath>
+
+#include "plait/generate/models/config.h"
+#include "plait/generate/models/families.h"
+
+namespace plait {
+namespace {
+
+/// T5 has no table of positions to run out of. This bounds the memory of a source, which is encoded in one piece.
+constexpr int64_t kMaxPositions = 16384;
+
+/// Half the buckets hold one distance each, and the rest grow geometrically up to `farthest`.
+int64_t bucket_of(int64_t distance, int64_t buckets, int64_t farthest) {
+  const int64_t exact = buckets / 2;
+  if (distance < exact) return distance;
+  // In f32, as in training: some distances fall exactly on an edge.
+  const float share = std::log(static_cast<float>(distance) / static_cast<float>(exact)) /
+                      static_cast<float>(std::log(static_cast<double>(farthest) / static_cast<double>(exact)));
+  return std::min(buckets - 1, exact + static_cast<int64_t>(share * static_cast<float>(buckets - exact)));
+}
+
+TensorView load_position_bias(const Json& config, Weights& weights, const std::string& side, int64_t heads) {
+  const Json buckets_key = config["relative_attention_num_buckets"];
+  const Json farthest_key = config["relative_attention_max_distance"];
+  const int64_t buckets = read_size(buckets_key, 32);
+  const int64_t farthest = read_size(farthest_key, 128);
+  buckets_key.expect(buckets >= 4, "at least 4");
+  farthest_key.expect(farthest > buckets / 2, "above half the number of buckets");
+  const std::vector<float> table =
+      weights.host_matrix(side + ".block.0.layer.0.SelfAttention.relative_attention_bias.weight", buckets, heads);
+
+  const int64_t reach = std::min(farthest, kMaxPositions) + AttentionArgs::kBiasMargin;
+  std::vector<float> bias;
+  for (int64_t head = 0; head < heads; ++head) {
+    for (int64_t ahead = -reach; ahead <= reach; ++ahead) {
+      const int64_t bucket = side == "decoder"
+                                 ? bucket_of(std::max<int64_t>(-ahead, 0), buckets, farthest)
+                                 : (ahead > 0 ? buckets / 2 : 0) + bucket_of(std::abs(ahead), buckets / 2, farthest);
+      bias.push_back(table[bucket * heads + head]);
+    }
+  }
+  return weights.constant(std::move(bias), heads);
+}
+
+Stack load_stack(const Json& config, Weights& weights, const std::string& side, int64_t layers) {
+  const int64_t width = read_size(config["d_model"], 512);
+  const int64_t inner = read_size(config["d_ff"], 2048);
+  const int64_t heads = read_size(config["num_heads"], 8);
+  const auto epsilon = static_cast<float>(read_positive(config["layer_norm_epsilon"], 1e-6));
+  const Json projection = config["feed_forward_proj"];
+  const auto form = projection.value_or<std::string>("relu");
+  const bool gated = form.starts_with("gated-");
+  const Activation activation =
+      find_activation(projection, form == "gated-gelu" ? "gelu_new" : form.substr(gated ? 6 : 0));
+
+  Stack stack{.vocabulary = read_size(config["vocab_size"], 32128),
+              .max_positions = kMaxPositions,
+              .width = width,
+              .heads = heads,
+              .kv_heads = heads,
+              .head_dim = read_size(config["d_kv"], 64)};
+  check_heads(stack);
+  stack.position_bias = load_position_bias(config, weights, side, heads);
+
+  const int64_t all_heads = heads * stack.head_dim;
+  const auto norm = [&](const std::string& part) {
+    return Norm{.gain = weights.vector(part + "layer_norm.weight", width), .epsilon = epsilon};
+  };
+  const auto linear = [&](std::initializer_list<Weights::Part> parts, int64_t inputs) {
+    return weights.linear(parts, inputs, Weights::Bias::no);
+  };
+  const auto self_attention = [&](const std::string& name) {
+    return SelfAttention{
+        .qkv = linear({{name + "q", all_heads}, {name + "k", all_heads}, {name + "v", all_heads}}, width),
+        .out = linear({{name + "o", width}}, all_heads)};
+  };
+  const auto cross_attention = [&](const std::string& part) {
+    const std::string name = part + "EncDecAttention.";
+    weights.ignore(name + "relative_attention_bias.weight");  // Old files hold one that nothing uses.
+    return CrossAttention{.norm = norm(part),
+                          .query = linear({{name + "q", all_heads}}, width),
+                          .key_value = linear({{name + "k", all_heads}, {name + "v", all_heads}}, width),
+                          .out = linear({{name + "o", width}}, all_heads)};
+  };
+  const auto feed_forward = [&](const std::string& name) {
+    return FeedForward{
+        .up = gated ? weights.gated_linear({name + "wi_0", inner}, {name + "wi_1", inner}, width, Weights::Bias::no)
+                    : linear({{name + "wi", inner}}, width),
+        .activation = activation,
+        .down = linear({{name + "wo", width}}, inner)};
+  };
+
+  const bool decoder = side == "decoder";
+  for (int64_t index = 0; index < layers; ++index) {
+    const auto part = [&](int number) { return concat(side, ".block.", index, ".layer.", number, '.'); };
+    const std::string last = part(decoder ? 2 : 1);
+    stack.layers.push_back({.attention_norm = norm(part(0)),
+                            .attention = self_attention(part(0) + "SelfAttention."),
+                            .cross_attention = decoder ? std::optional(cross_attention(part(1))) : std::nullopt,
+                            .feed_forward_norm = norm(last),
+                            .feed_forward = feed_forward(last + "DenseReluDense.")});
+  }
+  weights.require_all_used(side + ".block.");
+  stack.final_norm = norm(side + ".final_");
+  return stack;
+}
+
+}  // namespace
+
+Network describe_t5(const Json& config, Weights& weights) {
+  const int64_t layers = read_size(config["num_layers"], 6);
+  Network network{
+      .encoder = load_stack(config, weights, "encoder", layers),
+      .decoder = load_stack(config, weights, "decoder", read_size(config["num_decoder_layers"], layers)),
+      .tokens = {.start = read_token(config["decoder_start_token_id"], read_token(config["pad_token_id"], 0))}};
+  load_vocabulary(network, weights, /*tied=*/true, "decoder.embed_tokens", "encoder.embed_tokens", "shared");
+  if (config["scale_decoder_outputs"].value_or(config["tie_word_embeddings"].value_or(true))) {
+    network.head.scale = 1 / std::sqrt(static_cast<float>(network.decoder.width));
+  }
+  return network;
+}
+
+}  // namespace plait

@@ -1,0 +1,107 @@
+"""`plait generate` on whole files, with an encoder-decoder model."""
+
+import json
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import plait
+from checkpoints import copy_model, write_model
+from processes import PLAIT, error_line, run_plait
+from test_cli import texts
+from vocabularies import write_byte_level
+from waiting import wait_until
+
+LINES = [f"the cat {number} sat" if number % 7 else "" for number in range(1, 30)]
+FLAGS = ["--num-beams=2", "--max-new-tokens=6"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "source").write_text("\n".join(LINES) + "\n")
+    return tmp_path / "source"
+
+
+def test_a_prefix_goes_before_every_line_but_the_empty_ones(tiny_t5, source):
+    results = plait.Generator(tiny_t5).generate([f"to German: {line}" for line in LINES], num_beams=2, max_new_tokens=6)
+    expected = [result.text if line else "" for line, result in zip(LINES, results, strict=True)]
+    for prefix in ("to German: ", "to German:"):
+        assert texts(run_plait("generate", tiny_t5, "-i", source, "--prefix", prefix, *FLAGS).stdout) == expected
+
+
+def test_a_long_line_is_refused_by_number_unless_cut(tmp_path):
+    model, lines = write_byte_level(write_model(tmp_path, "bart")), b"cat\n" + b"q" * 300 + b"\nmat\n"
+    refused = run_plait("generate", model, "--json", *FLAGS, input=lines)
+    assert refused.returncode == 1
+    assert "line 2: the source has 301 tokens" in refused.stderr
+    cut = run_plait("generate", model, "--json", "--truncate", *FLAGS, input=lines)
+    assert cut.returncode == 0
+    assert len(json.loads(cut.stdout.splitlines()[1])["prompt_tokens"]) == 200
+    assert cut.stdout.splitlines()[::2] == refused.stdout.splitlines()[::2]
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_resuming_from_anywhere_equals_one_run(tiny_t5, source, tmp_path, form):
+    output = tmp_path / "output"
+    command = ["generate", tiny_t5, "-i", source, "-o", output, "--resume", *FLAGS, *form]
+    assert run_plait(*command).returncode == 0
+    whole = output.read_bytes()
+    for size in (1, len(whole) // 2, len(whole)):
+        output.write_bytes(whole[:size])
+        process = run_plait(*command)
+        kept = whole[:size].count(b"\n")
+        assert output.read_bytes() == whole
+        assert f"of {sum(map(bool, LINES[kept:]))} outputs" in process.stderr
+
+
+def test_resuming_after_a_kill(tiny_t5, source, tmp_path):
+    output = tmp_path / "output"
+    arguments = ["generate", tiny_t5, "-o", output, "--resume", *FLAGS]
+    with subprocess.Popen([*PLAIT, *arguments], stdin=subprocess.PIPE) as process:
+        process.stdin.write("".join(f"{line}\n" for line in LINES[:10]).encode())
+        process.stdin.flush()
+        wait_until(lambda: output.exists() and output.read_bytes().count(b"\n") >= 5)
+        process.send_signal(signal.SIGKILL)
+    assert run_plait(*arguments, "-i", source).returncode == 0
+    assert output.read_text() == run_plait("generate", tiny_t5, "-i", source, *FLAGS).stdout
+
+
+@pytest.mark.parametrize(
+    ("contents", "flags", "words"), [("a\n" * 30, [], "has 30 lines"), ("a\nb", ["--json"], "without --json")]
+)
+def test_another_runs_output_is_left_alone(tiny_t5, source, tmp_path, contents, flags, words):
+    (output := tmp_path / "output").write_text(contents)
+    assert words in error_line(run_plait("generate", tiny_t5, "-i", source, "-o", output, "--resume", *flags))
+    assert output.read_text() == contents
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--resume"], "--resume needs an --output"),
+        (["--resume", "-o", "-"], "regular file"),
+        (["--never-stop-early", "--early-stopping"], "conflicts"),
+        (["--num-beams=2", "--prompt-lookup-num-tokens=3"], "conflicts"),
+        (["--chat", "--prefix=a"], "prefix needs plain text"),
+        (["--target-lang=de_DE"], "target_lang needs"),
+    ],
+)
+def test_flags_that_conflict(tiny_t5, source, flags, words):
+    assert words in error_line(run_plait("generate", tiny_t5, "-i", source, *flags))
+
+
+def test_the_advice_on_a_pickled_checkpoint_works(tiny_t5, tmp_path):
+    folder = copy_model(tiny_t5, tmp_path / "it's old")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    command = shlex.split(error_line(run_plait("generate", folder, "cat")).partition("run: ")[2])
+    subprocess.run([sys.executable, *command[1:]], cwd=tmp_path, check=True)
+    converted, original = (
+        plait.Generator(model).generate("cat", max_new_tokens=5) for model in (tmp_path / "converted", tiny_t5)
+    )
+    assert converted == original
