@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import plait
 from checkpoints import ABSENT, ENCODER_DECODERS, VOCAB_SIZE, edit_json, edit_tensors, random_ids, write_model
@@ -96,11 +98,24 @@ def test_t5_stays_finite_with_activations_beyond_f16(tmp_path, weight_dtype):
     assert math.isfinite(result.score)
 
 
+def attend_to_bytes(module, query, key, value, *args, **kwargs):
+    def as_cached(x):
+        scale = x.abs().amax(-1, keepdim=True) / 127
+        return (x / scale).round() * scale if getattr(module, "is_decoder", True) else x
+
+    return sdpa_attention_forward(module, query, as_cached(key), as_cached(value), *args, **kwargs)
+
+
 @pytest.mark.parametrize("family", ["bart", "llama"])
-def test_an_int8_cache_is_small_and_stays_close(tmp_path, family):
+def test_an_int8_cache_only_rounds_keys_and_values(tmp_path, monkeypatch, family):
     exact, narrow = load(write_model(tmp_path, family)), load(tmp_path, kv_dtype="int8")
-    expected, found = (torch.tensor(each.log_probs([SOURCE[:40]], [TARGET])[0]) for each in (exact, narrow))
-    assert 0 < (found - expected).abs().mean() < 0.02 * expected.std()
+    unrounded, found = (torch.tensor(each.log_probs([SOURCE[:40]], [TARGET])[0]) for each in (exact, narrow))
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", attend_to_bytes)
+    reference = Reference(tmp_path)
+    reference.model.set_attn_implementation("sdpa")
+    expected = torch.tensor(reference.target_log_probs(SOURCE[:40], TARGET))
+    # Now and then, the last bit of a key decides its level.
+    assert (found - expected).abs().mean() < 0.1 * (unrounded - expected).abs().mean()
     assert narrow.info.kv_bytes_per_token < 0.3 * exact.info.kv_bytes_per_token
 
 

@@ -46,7 +46,7 @@ class Plait(Translator):
 
 class CTranslate2(Translator):
     def __init__(self, checkpoint: Path, weights: str, threads: int, batch: int, workers: int) -> None:
-        from bench.generate.engines.ctranslate2 import convert, ctranslate2
+        from bench.generate.engines.ctranslate2 import convert, ctranslate2  # type: ignore[attr-defined]
 
         self.version = f"CTranslate2 {ctranslate2.__version__}"
         compute_type = {"f32": "float32", "int8": "int8"}[weights]

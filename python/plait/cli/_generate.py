@@ -19,7 +19,6 @@ from plait.generate import Generator, Options, Prompt
 
 _LENGTH, _SAMPLING, _SCORES = "Length", "Sampling (with --do-sample, or a model that samples)", "Scores"
 _BEAMS, _SOURCE = "Beam search", "Translating and summarising"
-_JSON_FLAGS = {"bad_words_ids", "sequence_bias", "chat_template_kwargs", "decoder_input_ids"}
 
 
 def generate(
@@ -38,6 +37,8 @@ def generate(
     chat: Annotated[bool, flag(None, None, "Send each prompt as a user's chat message.", "--chat")] = False,
     system: Annotated[str | None, flag(None, "TEXT", "A system message; implies --chat.")] = None,
     chat_template_kwargs: Annotated[str | None, flag(None, "JSON", "Variables for the chat template.")] = None,
+    token_type_ids: Annotated[str | None, flag(None, "JSON", "For a prefix model: each prompt token's type.")] = None,
+    role_ids: Annotated[str | None, flag(None, "JSON", "For a prefix model: each prompt token's role.")] = None,
     revision: _flags.Revision = None,
     weight_dtype: _flags.WeightDtype = "auto",
     kv_dtype: _flags.KvDtype = "auto",
@@ -46,7 +47,7 @@ def generate(
     threads: _flags.Threads = None,
     max_batch_size: _flags.MaxBatchSize = 64,
     prefill_chunk: _flags.PrefillChunk = 512,
-    # The rest, and chat_template_kwargs, reach the generator by name, through the context.
+    # The rest, and those that take JSON, reach the generator by name, through the context.
     prefix: Annotated[str | None, flag(_SOURCE, "TEXT", "Put before each prompt, as T5's task is.")] = None,
     source_lang: Annotated[str | None, flag(_SOURCE, "CODE", "For mBART, such as en_XX.")] = None,
     target_lang: Annotated[str | None, flag(_SOURCE, "CODE", "For mBART, such as de_DE.")] = None,
@@ -163,7 +164,7 @@ def _given_options(context: typer.Context) -> Options:
         for name, value in context.params.items()
         if name in Options.__annotations__ and value not in (None, ())
     }
-    for name in _JSON_FLAGS & given.keys():
+    for name in given.keys() & {each.name for each in context.command.params if each.metavar == "JSON"}:
         try:
             given[name] = json.loads(given[name])
         except (ValueError, RecursionError) as error:

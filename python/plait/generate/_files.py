@@ -42,7 +42,8 @@ def require_safetensors(folder: Path, model: str) -> None:
     if not (folder / _WEIGHTS).exists() and not (folder / _INDEX).exists():
         has_encoder = read_json(folder / "config.json").get("model_type") in ("bart", "marian", "mbart", "t5")
         loaders = f"t.AutoModelFor{'Seq2Seq' if has_encoder else 'Causal'}LM, t.AutoTokenizer"
-        program = f'import sys, transformers as t; [a.from_pretrained(sys.argv[1]).save_pretrained("converted") for a in ({loaders})]'
+        convert = 'a.from_pretrained(sys.argv[1]).save_pretrained("converted")'
+        program = f"import sys, transformers as t; [{convert} for a in ({loaders})]"
         raise CheckpointError(
             f"{model} has no {_WEIGHTS} or {_INDEX}, and Plait reads no other weights. "
             f"To convert a pytorch_model.bin, run: {shlex.join(['python', '-c', program, model])}"

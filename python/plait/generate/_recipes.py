@@ -78,7 +78,9 @@ def _llama(tokenizer: Tokenizer, settings: Settings) -> None:
 
 def _character_map(tokenizer: Tokenizer) -> list[normalizers.Normalizer]:
     """SentencePiece's own normaliser, without any steps that tokenizer.json has added."""
-    steps = tokenizer.normalizer if isinstance(tokenizer.normalizer, normalizers.Sequence) else [tokenizer.normalizer]
+    steps: Any = (
+        tokenizer.normalizer if isinstance(tokenizer.normalizer, normalizers.Sequence) else [tokenizer.normalizer]
+    )
     return [step for step in steps if isinstance(step, normalizers.Precompiled)]
 
 

@@ -22,7 +22,9 @@ def read_t5(file: Path, sentinels: int) -> Tokenizer:
 def read_mbart(file: Path, languages: Iterable[str]) -> Tokenizer:
     """fairseq's four special tokens replace SentencePiece's three."""
     model = _parse(file)
-    return _unigram(model, ["<s>", "<pad>", "</s>", "<unk>"], model.pieces[3:], [*languages, "<mask>"])
+    tokenizer = _unigram(model, ["<s>", "<pad>", "</s>", "<unk>"], model.pieces[3:], [*languages, "<mask>"])
+    tokenizer.add_special_tokens([AddedToken("<mask>", special=True, lstrip=True)])
+    return tokenizer
 
 
 def read_llama(file: Path) -> Tokenizer:
@@ -50,7 +52,7 @@ def marian_splitter(file: Path, tokenizer: Tokenizer) -> Callable[[str], list[st
     """What cuts text into pieces, but leaves whole the tokenizer's special tokens and an opening code like >>fra<<."""
     from sentencepiece import SentencePieceProcessor
 
-    model = SentencePieceProcessor(model_proto=read_bytes(file))
+    model = SentencePieceProcessor(model_proto=_parse(file).SerializeToString())
     special = sorted((token.content for token in tokenizer.get_added_tokens_decoder().values()), key=len, reverse=True)
     separator = re.compile(f"({'|'.join(map(re.escape, special))})")
 
@@ -66,9 +68,12 @@ def marian_splitter(file: Path, tokenizer: Tokenizer) -> Callable[[str], list[st
 
 
 def _parse(file: Path) -> Any:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-    return ModelProto.FromString(read_bytes(file))
+    model = ModelProto.FromString(read_bytes(file))
+    if not model.pieces:
+        raise ValueError(f"{file.name} has no pieces")
+    return model
 
 
 def _unigram(model: Any, before: list[str], pieces: Iterable[Any], after: list[str]) -> Tokenizer:
