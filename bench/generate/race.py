@@ -78,7 +78,7 @@ class Race:
         self.reference.wait_until_idle()
         for side, shortfall in shortfalls.items():
             log.info("%s: %.3f nats a token short of transformers in f32", side, shortfall)
-            if not shortfall <= TOLERANCES[self.width]:
+            if not shortfall <= TOLERANCES[side.narrowest(self.width)]:
                 raise BenchError(f"{side} disagrees with transformers in f32, by {shortfall:.2f} nats a token")
             self._checked[side] = self._workers[side].call("describe"), shortfall
 

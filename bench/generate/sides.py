@@ -33,6 +33,10 @@ class Side:
         """OpenVINO's stateful pipeline is for single streams."""
         return self.mode != "stateful"
 
+    def narrowest(self, width: str) -> str:
+        """The fewest bits in which it keeps anything. OpenVINO's KV cache has 8 by default."""
+        return "int8" if width == "bf16" and self.engine == "openvino" and "16-bit KV" not in self.mode else width
+
     def __str__(self) -> str:
         return f"{ENGINES[self.engine]} ({self.setting})"
 
