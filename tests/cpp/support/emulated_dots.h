@@ -1,10 +1,11 @@
 #pragma once
 
 // Forced into one more build of the kernels, this lets any AVX-512 CPU check the avx512_bf16 path. It spells out that
-// path's two extra instructions as Intel's manual defines them.
+// path's extra instructions as Intel's manual defines them.
 
 #include <immintrin.h>
 
+#include <array>
 #include <cstdint>
 
 namespace emulated {
@@ -17,6 +18,17 @@ inline __m512 vdpbf16ps(__m512 sum, __m512bh first, __m512bh second) {
   const auto b = __builtin_bit_cast(Words, second);
   sum = _mm512_fmadd_ps(__builtin_bit_cast(__m512, a & 0xFFFF0000), __builtin_bit_cast(__m512, b & 0xFFFF0000), sum);
   return _mm512_fmadd_ps(__builtin_bit_cast(__m512, a << 16), __builtin_bit_cast(__m512, b << 16), sum);
+}
+
+inline __m512bh vcvtne2ps2bf16(__m512 second, __m512 first) {
+  std::array<uint16_t, 32> halves{};
+  for (int i = 0; i < 32; ++i) {
+    const float x = i < 16 ? first[i] : second[i - 16];
+    const auto bits = __builtin_bit_cast(uint32_t, x);
+    const uint32_t nearest = (bits & 0x7F800000) == 0 ? bits & 0x80000000 : bits + 0x7FFF + (bits >> 16 & 1);
+    halves[i] = (__builtin_isnan(x) != 0 ? bits | 0x400000 : nearest) >> 16;
+  }
+  return __builtin_bit_cast(__m512bh, halves);
 }
 
 inline __m512i vpdpbusd(__m512i sum, __m512i unsigned_bytes, __m512i signed_bytes) {
@@ -33,6 +45,7 @@ inline __m512i vpdpbusd(__m512i sum, __m512i unsigned_bytes, __m512i signed_byte
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 #define __AVX512BF16__ 1
+#define _mm512_cvtne2ps_pbh emulated::vcvtne2ps2bf16
 #define _mm512_dpbf16_ps emulated::vdpbf16ps
 #define _mm512_dpbusd_epi32 emulated::vpdpbusd
 // NOLINTEND(bugprone-reserved-identifier)

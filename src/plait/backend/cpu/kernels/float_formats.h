@@ -61,7 +61,7 @@ struct F16Format : FmaFormat {
 
 #ifdef PLAIT_DOT_INSTRUCTIONS
 
-/// A lane holds one output's weights for inputs k and k + 16. Activations are rounded to bf16 too.
+/// A lane holds one output's weights for inputs 2k and 2k + 1. Activations are rounded to bf16 too.
 struct Bf16Layout {
   static constexpr bool kQuantised = false;
   static constexpr int kSteps = kBlock / 2;
@@ -70,17 +70,17 @@ struct Bf16Layout {
   using Block = ElementBlock<uint16_t>;
   using Input = std::array<uint32_t, kSteps>;
 
-  static int index(int input, int output) { return (input % kSteps * kPanel + output) * 2 + input / kSteps; }
+  static int index(int input, int output) { return (input / 2 * kPanel + output) * 2 + input % 2; }
   static void encode(Block& block, const DenseBlock& dense) {
-    for (int k = 0; k < kSteps; ++k) {
+    for (int k = 0; k < kBlock; k += 2) {
       for (int half = 0; half < 2; ++half) {
-        store(&block[index(k, half * kLanes)], join_bf16(dense[half][k], dense[half][k + kSteps]));
+        store(&block[index(k, half * kLanes)], join_bf16(dense[half][k], dense[half][k + 1]));
       }
     }
   }
-  static void prepare(Input& input, const DenseInput& x) { store(input.data(), join_bf16(x[0], x[1])); }
+  static void prepare(Input& input, const DenseInput& x) { store(input.data(), pack_bf16(x[0], x[1])); }
   static Pair<Words> weights(const Block& block, int step) {
-    return {load<Words>(&block[index(step, 0)]), load<Words>(&block[index(step, kLanes)])};
+    return {load<Words>(&block[index(2 * step, 0)]), load<Words>(&block[index(2 * step, kLanes)])};
   }
   static Words input(const Input& input, int step) { return splat(input[step]); }
   static Floats dot(Floats sum, Words weights, Words x) { return dot_bf16(sum, weights, x); }

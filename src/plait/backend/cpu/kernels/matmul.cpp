@@ -35,27 +35,39 @@ void fetch_outputs(const MatmulArgs& args, Interval rows, int64_t first_output, 
 }
 
 /// Turns the sums of `rows` into outputs [first_output, first_output + a panel's width).
-void finish(const MatmulArgs& args, const float* sums, int64_t sums_stride, Interval rows, int64_t first_output) {
+[[gnu::flatten]] void finish(const MatmulArgs& args, const float* sums, int64_t sums_stride, Interval rows,
+                             int64_t first_output) {
   // Copies, because a store could alias the originals as far as the compiler knows.
   const bool gated = args.weights.gated;
-  const Activation activation = args.activation;
   const Floats scale = splat(args.scale);
   const int64_t out_stride = args.out.strides[0];
   const int64_t residual_stride = args.residual.strides[0];
-  const int64_t end_output = std::min(args.weights.outputs, first_output + (gated ? kLanes : kPanel));
-  for (int64_t output = first_output; output < end_output; output += kLanes, sums += kLanes) {
-    const int64_t count = end_output - output;
-    const Floats bias = args.bias ? load_some(args.bias.floats(0, output), count) : Floats{};
-    const Floats up_bias = args.bias && gated ? load_some(args.bias.floats(1, output), count) : Floats{};
-    const float* residual = args.residual ? args.residual.floats(rows.begin, output) : nullptr;
-    float* out = args.out.floats(rows.begin, output);
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      Floats y = activate(activation, fma(load(sums + row * sums_stride), scale, bias));
-      if (gated) y *= fma(load(sums + row * sums_stride + kLanes), scale, up_bias);
-      if (residual != nullptr) y += load_some(residual + row * residual_stride, count);
-      store_some(out + row * out_stride, count, y);
-    }
+  const int64_t count = args.weights.outputs - first_output;
+  const float* const residuals = args.residual ? args.residual.floats(rows.begin, first_output) : nullptr;
+  float* const outs = args.out.floats(rows.begin, first_output);
+  Pair<Floats> bias{};
+  if (args.bias) {
+    bias = {load_some(args.bias.floats(0, first_output), count),
+            gated ? load_some(args.bias.floats(1, first_output), count)
+                  : load_some(args.bias.floats(0, first_output + kLanes), count - kLanes)};
   }
+  visit_activation(args.activation, [=](auto activate) {
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      const auto linear = [&](int half) {
+        return fma(load(sums + row * sums_stride + half * kLanes), scale, bias[half]);
+      };
+      const auto write = [&](int64_t i, Floats y) {
+        if (residuals != nullptr) y += load_some(residuals + row * residual_stride + i, count - i);
+        store_some(outs + row * out_stride + i, count - i, y);
+      };
+      if (gated) {
+        write(0, activate(linear(0)) * linear(1));
+      } else {
+        write(0, activate(linear(0)));
+        write(kLanes, activate(linear(1)));
+      }
+    }
+  });
 }
 
 template <class Format>

@@ -117,24 +117,25 @@ void IntegerFormat<kOffset>::prepare(Input* inputs, const TensorView& x, const f
   const int64_t width = x.shape[1];
   int64_t row = 0;
   for (int64_t k = 0; k < width; inputs += kLanes) {
-    std::array<Square, kVectors> squares;
+    Columns columns;
     int64_t count = 0;
     for (; count < kLanes && k < width; ++count) {
       const DenseInput dense = load_input(x.floats(row) + k, width - k);
+      for (const int ahead : {4 * kBlock, 4 * kBlock + kBlock / 2}) __builtin_prefetch(x.floats(row) + k + ahead);
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
-        squares[i][count] = gains != nullptr ? dense[i] * load(gains + k + i * kLanes) : dense[i];
+        columns[i * kLanes + count] = gains != nullptr ? dense[i] * load(gains + k + i * kLanes) : dense[i];
       }
       if (++row == rows) {
         row = 0;
         k += kBlock;
       }
     }
-    for (Square& square : squares) {
-      std::fill(square.begin() + count, square.end(), Floats{});
-      square = transpose(square);
+    for (Floats* square = columns.begin(); square != columns.end(); square += kLanes) {
+      std::fill(square + count, square + kLanes, Floats{});
+      transpose([&](int i) { return square[i]; }, [&](int i, Floats column) { square[i] = column; });
     }
-    quantise_inputs<kOffset>(inputs, count, as<Columns>(squares));
+    quantise_inputs<kOffset>(inputs, count, columns);
   }
 }
 

@@ -27,7 +27,9 @@ class SoftmaxAccumulator {
   template <class Use>
   void weigh(const float* scores, int64_t blocks, float scale, const Use& use) const {
     Floats peaks = splat(-kInfinity);
-    for (int64_t i = 0; i < blocks * kBlock; i += kLanes) peaks = max(peaks, load(scores + i));
+    for (int64_t i = 0; i < blocks * kBlock; i += 2 * kLanes) {
+      peaks = max(peaks, max(load(scores + i), load(scores + i + kLanes)));
+    }
     const float highest = std::max(max_lane(peaks), std::numeric_limits<float>::lowest());
     Floats masses{};
     for (int64_t block = 0; block < blocks; ++block) {

@@ -22,6 +22,22 @@ inline Floats from_bytes(const int8_t* bytes) {
   return convert<Floats>(as<Ints>(_mm512_maskz_cvtepi8_epi32(kAllLanes, _mm_loadu_epi8(bytes))));
 }
 
+template <class Vector>
+[[gnu::always_inline]] inline Vector load_first(const void* source, int64_t count, Vector fill) {
+  const __mmask16 lanes = (1U << count) - 1;
+  if constexpr (sizeof fill == 64) return as<Vector>(_mm512_mask_loadu_epi32(as<__m512i>(fill), lanes, source));
+  if constexpr (sizeof fill == 32) return as<Vector>(_mm256_mask_loadu_epi16(as<__m256i>(fill), lanes, source));
+  if constexpr (sizeof fill == 16) return as<Vector>(_mm_mask_loadu_epi8(as<__m128i>(fill), lanes, source));
+}
+
+template <class Vector>
+[[gnu::always_inline]] inline void store_first(void* destination, int64_t count, Vector vector) {
+  const __mmask16 lanes = (1U << count) - 1;
+  if constexpr (sizeof vector == 64) _mm512_mask_storeu_epi32(destination, lanes, as<__m512i>(vector));
+  if constexpr (sizeof vector == 32) _mm256_mask_storeu_epi16(destination, lanes, as<__m256i>(vector));
+  if constexpr (sizeof vector == 16) _mm_mask_storeu_epi8(destination, lanes, as<__m128i>(vector));
+}
+
 inline Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
   return as<Shorts>(_mm512_maddubs_epi16(as<__m512i>(unsigned_bytes), as<__m512i>(signed_bytes)));
 }
@@ -30,6 +46,9 @@ inline Ints add_short_pairs(Shorts x) { return as<Ints>(_mm512_madd_epi16(as<__m
 
 #ifdef __AVX512BF16__
 #define PLAIT_DOT_INSTRUCTIONS
+
+/// Two vectors as bf16, one after the other. Subnormals become 0, as the dot instruction would take them.
+inline Words pack_bf16(Floats first, Floats second) { return as<Words>(_mm512_cvtne2ps_pbh(second, first)); }
 
 /// sum + the two products of each lane's bf16 pairs.
 inline Floats dot_bf16(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b)); }

@@ -20,11 +20,12 @@ template <class... Rest>
 /// eˣ for x <= 0, within 3 units in the last place; exactly 1 at 0. Gives 0 rather than a slow subnormal.
 [[gnu::always_inline]] inline Floats exp_nonpositive(Floats x) {
   // eˣ = 2ⁿ·eʳ with |r| <= ln(2) / 2. ln 2 comes in two parts, so that n times the first is exact.
-  const Floats shifted = fma(x, splat(std::numbers::log2e_v<float>), splat(kRounder));
-  const Floats n = shifted - kRounder;
+  constexpr float kToExponent = kRounder + 127;
+  const Floats shifted = fma(x, splat(std::numbers::log2e_v<float>), splat(kToExponent));
+  const Floats n = shifted - kToExponent;
   const Floats r = fma(n, splat(2.12194440e-4F), fma(n, splat(-0.693359375F), x));
   const Floats e_to_r = polynomial(r, 1.0F, 1.0F, 0.49999231F, 0.16667114F, 0.041890116F, 0.0083125249F);
-  const auto two_to_n = as<Floats>((as<Words>(shifted) + 127) << 23);
+  const auto two_to_n = as<Floats>(as<Words>(shifted) << 23);
   return x < -86.0F ? Floats{} : e_to_r * two_to_n;
 }
 
@@ -42,15 +43,18 @@ template <class... Rest>
   return x < 0.0F ? tail : 1.0F - tail;
 }
 
-[[gnu::always_inline]] inline Floats activate(Activation activation, Floats x) {
+/// Calls `visitor` with the activation as a function of a vector, so that its loop holds no switch.
+template <class Visitor>
+[[gnu::always_inline]] inline void visit_activation(Activation activation, const Visitor& visitor) {
   switch (activation) {
-    case Activation::relu: return x < 0.0F ? Floats{} : x;
-    case Activation::silu: return x * sigmoid(x);
-    case Activation::gelu: return x * normal_cdf(x);
+    case Activation::relu: return visitor([](Floats x) { return x < 0.0F ? Floats{} : x; });
+    case Activation::silu: return visitor([](Floats x) { return x * sigmoid(x); });
+    case Activation::gelu: return visitor([](Floats x) { return x * normal_cdf(x); });
     // (1 + tanh u) / 2 is sigmoid(2u), and 2·√(2/π) is 1.5957691.
-    case Activation::gelu_tanh: return x * sigmoid(1.5957691F * fma(0.044715F * x, x * x, x));
-    case Activation::fast_gelu: return x * sigmoid(1.702F * x);
-    default: return x;
+    case Activation::gelu_tanh:
+      return visitor([](Floats x) { return x * sigmoid(1.5957691F * fma(0.044715F * x, x * x, x)); });
+    case Activation::fast_gelu: return visitor([](Floats x) { return x * sigmoid(1.702F * x); });
+    default: return visitor([](Floats x) { return x; });
   }
 }
 

@@ -8,6 +8,7 @@
 //   fma(a, b, c)                a * b + c, fused where the CPU can
 //   from_f16, to_f16            IEEE half precision, rounding to nearest even
 //   from_bytes(address)         a signed byte for each lane, as floats
+//   load_first, store_first     of fewer lanes than a vector has; only AVX-512 has its own
 //   multiply_byte_pairs(u, s)   u₀s₀ + u₁s₁ for each two bytes; may saturate beyond 16 bits
 //   add_short_pairs(x)          each lane's two signed 16-bit halves, added
 
@@ -41,23 +42,34 @@ template <class Vector>
   std::memcpy(destination, &vector, sizeof vector);
 }
 
+#ifndef __AVX512F__
+template <class Vector>
+[[gnu::always_inline]] inline Vector load_first(const void* source, int64_t count, Vector fill) {
+  std::memcpy(&fill, source, count * (sizeof fill / kLanes));
+  return fill;
+}
+
+template <class Vector>
+[[gnu::always_inline]] inline void store_first(void* destination, int64_t count, Vector vector) {
+  std::memcpy(destination, &vector, count * (sizeof vector / kLanes));
+}
+#endif
+
 /// Loads `count` lanes, or all if there are more, and takes the rest from `fill`. So tails use the vector formula.
 template <class Vector = Floats>
 [[gnu::always_inline]] inline Vector load_some(const void* source, int64_t count, Vector fill = Vector{}) {
   if (count >= kLanes) [[likely]] {
     return load<Vector>(source);
   }
-  Vector vector = fill;
-  if (count > 0) std::memcpy(&vector, source, count * (sizeof vector / kLanes));
-  return vector;
+  return count > 0 ? load_first(source, count, fill) : fill;
 }
 
-[[gnu::always_inline]] inline void store_some(float* destination, int64_t count, Floats vector) {
+template <class Vector>
+[[gnu::always_inline]] inline void store_some(void* destination, int64_t count, Vector vector) {
   if (count >= kLanes) [[likely]] {
     store(destination, vector);
   } else if (count > 0) {
-    const Floats copy = vector;
-    std::memcpy(destination, &copy, count * sizeof(float));
+    store_first(destination, count, vector);
   }
 }
 
@@ -94,7 +106,7 @@ template <auto source_lane, class Vector>
 [[gnu::always_inline]] inline Vector shuffle(Vector a, Vector b) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
     return __builtin_shufflevector(a, b, source_lane(kLane)...);
-  }(std::make_integer_sequence<int, kLanes>{});
+  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
 /// Combines all lanes, in a fixed order.
@@ -117,6 +129,13 @@ inline float max_lane(Floats x) {
 
 using Square = std::array<Floats, kLanes>;
 
+/// a₀, b₀, a₁, b₁ and so on, from the first halves of `a` and `b` or from the second.
+template <int kHalf, class Vector>
+[[gnu::always_inline]] inline Vector interleave(Vector a, Vector b) {
+  constexpr int kCount = sizeof a / sizeof a[0];
+  return shuffle<[](int lane) { return kHalf * kCount / 2 + lane / 2 + lane % 2 * kCount; }>(a, b);
+}
+
 /// Interleaving the two halves of the rows log₂(lanes) times is a transpose.
 [[gnu::always_inline]] inline Square transpose(Square rows) {
 #pragma GCC unroll 4
@@ -124,14 +143,23 @@ using Square = std::array<Floats, kLanes>;
     Square next;
 #pragma GCC unroll 8
     for (int i = 0; i < kLanes / 2; ++i) {
-      const Floats a = rows[i];
-      const Floats b = rows[i + kLanes / 2];
-      next[2 * i] = shuffle<[](int lane) { return lane / 2 + lane % 2 * kLanes; }>(a, b);
-      next[2 * i + 1] = shuffle<[](int lane) { return kLanes / 2 + lane / 2 + lane % 2 * kLanes; }>(a, b);
+      next[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2]);
+      next[2 * i + 1] = interleave<1>(rows[i], rows[i + kLanes / 2]);
     }
     rows = next;
   }
   return rows;
+}
+
+/// Transposes the square whose rows `row(i)` gives, and calls `use(i, column)`, all in registers.
+template <class Row, class Use>
+[[gnu::always_inline]] inline void transpose(const Row& row, const Use& use) {
+  Square square;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = row(i);
+  square = transpose(square);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) use(i, square[i]);
 }
 
 }  // namespace plait::cpu::PLAIT_ISA
