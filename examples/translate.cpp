@@ -22,26 +22,41 @@ namespace {
 constexpr int64_t kMaxSourceTokens = 256;
 constexpr int64_t kBeams = 4;
 
-/// Past any byte order mark.
-std::ifstream open_text(const std::string& path) {
-  std::ifstream file(path);
-  if (!file) throw std::runtime_error("cannot read " + path);
-  for (const int byte : {0xEF, 0xBB, 0xBF}) {
-    if (file.peek() == byte) file.get();
+/// The lines of a UTF-8 file, with or without a byte order mark, that end in LF, CRLF or CR.
+class Lines {
+ public:
+  explicit Lines(const std::string& path) : file_(path) {
+    const int first = file_.peek();
+    if (!file_) throw std::runtime_error("cannot read " + path);
+    if (first >= 0xFE) throw std::runtime_error(path + " is not UTF-8 text; save it as UTF-8");
   }
-  return file;
-}
+
+  bool next(std::string& line) {
+    if (file_.peek() == EOF) return false;
+    line.clear();
+    char byte = 0;
+    while (file_.get(byte) && byte != '\n' && byte != '\r') line += byte;
+    if (byte == '\r' && file_.peek() == '\n') file_.get();
+    if (line.starts_with("\xEF\xBB\xBF") && at_start_) line.erase(0, 3);
+    at_start_ = false;
+    return true;
+  }
+
+ private:
+  std::ifstream file_;
+  bool at_start_ = true;
+};
 
 class Vocabulary {
  public:
   explicit Vocabulary(const std::string& path) {
-    std::ifstream file = open_text(path);
-    for (std::string token; std::getline(file, token);) {
-      if (token.ends_with('\r')) token.pop_back();
+    Lines lines(path);
+    for (std::string token; lines.next(token);) {
+      token.erase(token.find_last_not_of(" \t") + 1);
       ids_.emplace(token, tokens_.size());
       tokens_.push_back(token);
     }
-    if (!ids_.contains("<unk>")) throw std::runtime_error(path + " has no <unk>");
+    if (!ids_.contains("<unk>")) throw std::runtime_error(path + " has no line that is just <unk>");
   }
 
   plait::TokenIds encode(const std::string& sentence, int64_t limit) const {
@@ -65,11 +80,10 @@ class Vocabulary {
 };
 
 /// Returns the number of sentences.
-int64_t translate(plait::Generator& generator, const Vocabulary& vocabulary, std::istream& input, std::ostream& output,
+int64_t translate(plait::Generator& generator, const Vocabulary& vocabulary, Lines& input, std::ostream& output,
                   int64_t batch) {
   const plait::TokenIds eos = generator.defaults().eos_token_id.value_or(plait::TokenIds());
   const int64_t limit = std::min(kMaxSourceTokens, generator.info().max_source_positions);
-  if (eos.empty() || limit == 0) throw std::runtime_error("the model needs an encoder and an EOS token");
   const plait::GenerateOptions options{.num_beams = generator.defaults().num_beams.value_or(kBeams)};
 
   std::deque<std::optional<plait::Request>> pending;  // An empty line needs no request.
@@ -81,7 +95,7 @@ int64_t translate(plait::Generator& generator, const Vocabulary& vocabulary, std
     pending.pop_front();
   };
   int64_t sentences = 0;
-  for (std::string line; std::getline(input, line); ++sentences) {
+  for (std::string line; input.next(line); ++sentences) {
     plait::TokenIds source = vocabulary.encode(line, limit - 1);
     source.push_back(eos.front());
     pending.push_back(source.size() > 1 ? std::optional(generator.submit(source, options)) : std::nullopt);
@@ -95,18 +109,25 @@ int64_t translate(plait::Generator& generator, const Vocabulary& vocabulary, std
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc < 4 || argc > 6) {
-    std::cerr << "usage: translate FOLDER VOCABULARY INPUT [OUTPUT [BATCH]]\n";
+  int32_t batch = 16;
+  if (argc > 5) std::istringstream(argv[5]) >> batch;
+  if (argc < 4 || argc > 6 || batch < 1) {
+    std::cerr << "usage: translate FOLDER VOCABULARY INPUT [OUTPUT [BATCH]], where BATCH is 1 or more\n";
     return 2;
   }
   const std::string output_path = argc > 4 ? argv[4] : "predict.txt";
-  const int64_t batch = argc > 5 ? std::stoi(argv[5]) : 16;
   const Vocabulary vocabulary(argv[2]);
-  std::ifstream input = open_text(argv[3]);
-  if (std::error_code absent; std::filesystem::equivalent(argv[3], output_path, absent)) {
-    throw std::runtime_error("the output is the same file as the input");
+  Lines input(argv[3]);
+  for (const std::string path : {argv[2], argv[3]}) {
+    if (std::error_code absent; std::filesystem::equivalent(path, output_path, absent)) {
+      throw std::runtime_error("the output is the same file as " + path);
+    }
   }
   plait::Generator generator(argv[1], {.max_batch_size = batch * kBeams});
+  if (generator.info().max_source_positions == 0 ||
+      generator.defaults().eos_token_id.value_or(plait::TokenIds()).empty()) {
+    throw std::runtime_error("the model needs an encoder and an EOS token");
+  }
 
   std::ofstream output(output_path);
   const auto start = std::chrono::steady_clock::now();

@@ -72,18 +72,46 @@ def test_bad_labels(tmp_path, labels, words):
         load(tmp_path).generate([[5, 6]], **labels)
 
 
-def test_the_cpp_example_translates_a_file(tmp_path):
+def translate(folder, *arguments):
+    program = Path(__file__).parents[2] / "build/dev/tests/cpp/translate"
+    return subprocess.run([program, *arguments], cwd=folder, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8", " \n"), ("utf-8", "\r"), ("utf-8-sig", "\r\n")]
+)
+def test_the_cpp_example_translates_a_file(tmp_path, encoding, newline):
     TransformerBase(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 6}')
-    words = ["<s>", "<e>", "<unk>", *(f"w{id}@@" for id in range(3, VOCABULARY))]
-    (tmp_path / "vocabulary").write_text("\n".join(words) + "\n", encoding="utf-8-sig", newline="\r\n")
-    (tmp_path / "input").write_text("w5@@ strange  w9@@\n\n" + "w7@@ " * 300, encoding="utf-8-sig", newline="\r\n")
-    program = Path(__file__).parents[2] / "build/dev/tests/cpp/translate"
-    process = subprocess.run(
-        [program, ".", "vocabulary", "input"], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+    # The fullwidth letter's first byte is that of a byte order mark.
+    words = ["<s>", "<e>", "<unk>", *(f"\uff57{id}@@" for id in range(3, VOCABULARY))]
+    sentences = [words[3], f"{words[5]} strange  {words[9]}", "", f"{words[7]} " * 300]
+    (tmp_path / "vocabulary").write_bytes((newline.join(words) + newline).encode(encoding))
+    (tmp_path / "input").write_bytes(newline.join(sentences).encode(encoding))
+    process = translate(tmp_path, ".", "vocabulary", "input")
+    assert process.stdout.startswith("4 sentences")
 
-    results = load(tmp_path).generate([[5, 2, 9, 1], [7] * 119 + [1]], num_beams=4)
-    first, last = (" ".join(words[id] for id in result.tokens if id != 1) for result in results)
-    assert (tmp_path / "predict.txt").read_text().splitlines() == [first, "", last]
-    assert process.stdout.startswith("3 sentences")
+    results = load(tmp_path).generate([[3, 1], [5, 2, 9, 1], [7] * 119 + [1], [2, 1]], num_beams=4)
+    first, second, last, unknown = (" ".join(words[id] for id in result.tokens if id != 1) for result in results)
+    assert first != unknown
+    assert (tmp_path / "predict.txt").read_text().splitlines() == [first, second, "", last]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("{tiny} vocabulary input output", "needs an encoder"),
+        (". vocabulary . output", "cannot read ."),
+        (". vocabulary wide output", "wide is not UTF-8"),
+        (". output input output", "same file"),
+        (". vocabulary input output many", "BATCH is 1 or more"),
+    ],
+)
+def test_the_cpp_example_keeps_the_output_if_it_cannot_start(tmp_path, tiny, arguments, words):
+    TransformerBase(tmp_path)
+    for name, encoding in {"vocabulary": "utf-8", "input": "utf-8", "output": "utf-8", "wide": "utf-16"}.items():
+        (tmp_path / name).write_text("<unk>\n", encoding=encoding)
+    process = translate(tmp_path, *(argument.format(tiny=tiny) for argument in arguments.split()))
+    assert process.returncode != 0
+    assert words in process.stderr
+    assert (tmp_path / "output").read_text() == "<unk>\n"
