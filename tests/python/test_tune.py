@@ -53,3 +53,9 @@ def test_no_file_changes_a_result(tuned, monkeypatch):
 def test_a_cache_that_cannot_be_written(tuned, tmp_path):
     (tmp_path / "plait").touch()
     assert "cannot write" in error_line(run_plait("tune", tuned[0], env={"XDG_CACHE_HOME": str(tmp_path)}))
+
+
+def test_a_failed_write_leaves_no_draft(tuned, tmp_path):
+    (file := tmp_path / "plait" / Path(tuned[2]["file"]).name).mkdir(parents=True)
+    assert "cannot write" in error_line(run_plait("tune", tuned[0], env={"XDG_CACHE_HOME": str(tmp_path)}))
+    assert list(file.parent.iterdir()) == [file]

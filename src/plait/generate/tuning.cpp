@@ -57,6 +57,8 @@ void Tuning::save() const {
   out << "\n}}\n";
   out.close();
   if (out) std::filesystem::rename(draft, file_, error);
+  std::error_code ignored;
+  std::filesystem::remove(draft, ignored);
   require<Error>(out && !error, "cannot write ", file_.native());
 }
 
