@@ -34,6 +34,12 @@ def test_a_prefix_goes_before_every_line_but_the_empty_ones(tiny_t5, source):
         assert texts(run_plait("generate", tiny_t5, "-i", source, "--prefix", prefix, *FLAGS).stdout) == expected
 
 
+def test_blank_arguments_get_empty_lines(tiny_t5):
+    process = run_plait("generate", tiny_t5, "", "the cat", " ", "--prefix=to German:", "--json", *FLAGS)
+    assert process.returncode == 0
+    assert [bool(json.loads(line)["tokens"]) for line in process.stdout.splitlines()] == [False, True, False]
+
+
 def test_a_long_line_is_refused_by_number_unless_cut(tmp_path):
     model, lines = write_byte_level(write_model(tmp_path, "bart")), b"cat\n" + b"q" * 300 + b"\nmat\n"
     refused = run_plait("generate", model, "--json", *FLAGS, input=lines)
@@ -69,6 +75,27 @@ def test_resuming_after_a_kill(tiny_t5, source, tmp_path):
         process.send_signal(signal.SIGKILL)
     assert run_plait(*arguments, "-i", source).returncode == 0
     assert output.read_text() == run_plait("generate", tiny_t5, "-i", source, *FLAGS).stdout
+
+
+def test_resuming_plain_output_in_which_the_model_wrote_json(tiny_t5, source, tmp_path):
+    (output := tmp_path / "output").write_text('{"text": "a cat"}\n')
+    assert run_plait("generate", tiny_t5, "-i", source, "-o", output, "--resume", *FLAGS).returncode == 0
+    _, _, rest = run_plait("generate", tiny_t5, "-i", source, *FLAGS).stdout.partition("\n")
+    assert output.read_text() == '{"text": "a cat"}\n' + rest
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--max-length=1"], "no room in max_length 1"),
+        (["--max-length=3", "--decoder-input-ids=[5, 6]"], "no room in max_length 3"),
+        (["--num-beams=64", "--kv-memory=1MiB"], "raise kv_memory"),
+    ],
+)
+def test_options_that_no_source_can_meet_leave_the_output_alone(tiny_t5, source, tmp_path, flags, words):
+    (output := tmp_path / "output").write_text("a\n")
+    assert words in error_line(run_plait("generate", tiny_t5, "-i", source, "-o", output, *flags))
+    assert output.read_text() == "a\n"
 
 
 @pytest.mark.parametrize(

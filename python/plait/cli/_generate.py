@@ -113,7 +113,9 @@ def generate(
     source = None if prompts else open_input(input)
     if source:
         refuse_same_file(source, output)
-    arguments = [Line(f"prompt {number}", text) for number, text in enumerate(prompts or [], 1)]
+    arguments = [
+        Line(f"prompt {number}", text if text.strip() else None) for number, text in enumerate(prompts or [], 1)
+    ]
     lines = read_lines(source) if source else iter(arguments)
     finished = skip_answered(lines, output, as_json=as_json) if resume and output else Finished()
 

@@ -1,5 +1,6 @@
 """Going on with a run that was interrupted. Its output is the only record: one whole line for each line answered."""
 
+import json
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -27,10 +28,19 @@ def skip_answered(lines: Iterator[Line], output: Path, *, as_json: bool) -> Fini
         for text in file:
             if not text.endswith(b"\n"):
                 break
-            if count == 0 and text.startswith(b'{"text": ') != as_json:
+            if count == 0 and _is_record(text) != as_json:
                 raise ValueError(f"cannot resume: {output} was written {'without' if as_json else 'with'} --json")
             count, size = count + 1, size + len(text)
     if (available := sum(1 for _ in islice(lines, count))) < count:
         raise ValueError(f"cannot resume: {output} has {count} lines, but the input has only {available}")
     report(f"Resuming after line {count}")
     return Finished(count, size)
+
+
+def _is_record(line: bytes) -> bool:
+    """Whether --json wrote this line. A model's own text can be JSON too."""
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and value.keys() >= {"text", "prompt_tokens", "error"}

@@ -43,7 +43,7 @@ std::shared_ptr<Mailbox> Engine::score(TokenIds tokens, std::optional<int64_t> f
   return enqueue(make_scoring_job(model_, std::move(tokens), first));
 }
 
-void Engine::check(const GenerateOptions& options) const { complete_options(model_, options); }
+void Engine::check(const GenerateOptions& options) const { check_options(model_, options); }
 
 std::shared_ptr<Mailbox> Engine::enqueue(const std::shared_ptr<Job>& job) {
   job->mailbox = std::make_shared<Mailbox>(any_cancelled_);

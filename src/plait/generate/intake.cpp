@@ -65,8 +65,7 @@ void check_budget(const Model& model, const Job& job) {
           "; raise kv_memory or lower max_new_tokens");
 }
 
-}  // namespace
-
+/// Fills in the checkpoint's defaults.
 GenerateOptions complete_options(const Model& model, const GenerateOptions& given) {
   GenerateOptions options = model.defaults.complete(given);
   const Network& network = model.network;
@@ -86,6 +85,14 @@ GenerateOptions complete_options(const Model& model, const GenerateOptions& give
     needs("prompt_lookup_num_tokens", options.prompt_lookup_num_tokens.value_or(0) != 0, one_vocabulary, what);
   }
   return options;
+}
+
+}  // namespace
+
+void check_options(const Model& model, const GenerateOptions& given) {
+  const GenerateOptions options = complete_options(model, given);
+  // Limits that leave no room for the shortest source leave none for any, unless they grow with it.
+  if (model.network.encoder && options.rel_len != true) make_generating_job(model, {0}, given);
 }
 
 std::shared_ptr<Job> make_generating_job(const Model& model, TokenIds input, const GenerateOptions& given) {

@@ -10,8 +10,8 @@
 
 namespace plait {
 
-/// Fills in the checkpoint's defaults, and checks all that does not depend on the prompt.
-GenerateOptions complete_options(const Model& model, const GenerateOptions& given);
+/// Checks all that does not depend on the prompt.
+void check_options(const Model& model, const GenerateOptions& given);
 
 std::shared_ptr<Job> make_generating_job(const Model& model, TokenIds input, const GenerateOptions& given);
 std::shared_ptr<Job> make_scoring_job(const Model& model, TokenIds tokens, std::optional<int64_t> first);
