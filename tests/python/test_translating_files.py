@@ -38,6 +38,7 @@ def test_blank_arguments_get_empty_lines(tiny_t5):
     process = run_plait("generate", tiny_t5, "", "the cat", " ", "--prefix=to German:", "--json", *FLAGS)
     assert process.returncode == 0
     assert [bool(json.loads(line)["tokens"]) for line in process.stdout.splitlines()] == [False, True, False]
+    assert run_plait("generate", tiny_t5, "", "--prefix=to German:").stdout == "\n"
 
 
 def test_a_long_line_is_refused_by_number_unless_cut(tmp_path):
@@ -63,6 +64,28 @@ def test_resuming_from_anywhere_equals_one_run(tiny_t5, source, tmp_path, form):
         kept = whole[:size].count(b"\n")
         assert output.read_bytes() == whole
         assert f"of {sum(map(bool, LINES[kept:]))} outputs" in process.stderr
+
+
+def test_resuming_names_the_lines_that_failed_before(tmp_path):
+    model, lines = write_byte_level(write_model(tmp_path, "bart")), b"\n" + b"q" * 300 + b"\n"
+    for form in ([], ["--json"]):
+        command = ["generate", model, "-o", tmp_path / f"output{len(form)}", "--resume", *FLAGS, *form]
+        assert run_plait(*command, input=lines).returncode == 1
+        assert "left no text for line 2, which" in run_plait(*command, "--truncate", input=lines).stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_new_tokens": 6, "max_new_tokens": 5},
+        {"diversity_rate": 0.5, "num_beams": 1},
+        {"length_penalty_alpha": 0.6, "num_beams": 1},
+        {"forced_bos_token_id": 5, "decoder_input_ids": [6]},
+    ],
+)
+def test_conflicting_options_are_named(tiny_t5, options):
+    with pytest.raises(ValueError, match=".*".join(options)):
+        plait.Generator(tiny_t5).generate("a", **options)
 
 
 def test_resuming_after_a_kill(tiny_t5, source, tmp_path):

@@ -137,7 +137,7 @@ def generate(
 
     # Each branch opens the output last, so that a run that cannot start leaves it as it was.
     tally = Tally()
-    if prompts and len(prompts) == 1 and not as_json:
+    if prompts and len(prompts) == 1 and not as_json and (prompts[0].strip() or not prefix):
         request = generator.submit(to_prompt(prompts[0]), **options)
         with open_output(output) as file:
             stream(request, file, tally)

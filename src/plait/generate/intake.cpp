@@ -77,7 +77,9 @@ GenerateOptions complete_options(const Model& model, const GenerateOptions& give
         "token types");
   needs("role_ids", options.role_ids.has_value(), network.decoder.embeddings.roles.has_value(), "roles");
   if (network.encoder) {
-    decoder_prompt(model, options);
+    const bool forced = decoder_prompt(model, options).size() > 1;
+    require(!forced || !given.forced_bos_token_id,
+            "forced_bos_token_id, which target_lang can set, conflicts with decoder_input_ids: start those with it");
     const bool one_vocabulary = network.encoder->vocabulary == network.decoder.vocabulary;
     const char* what = "one vocabulary for source and target";
     needs("encoder_repetition_penalty", options.encoder_repetition_penalty.value_or(1) != 1, one_vocabulary, what);

@@ -70,6 +70,16 @@ void check_combinations(const GenerateOptions& options) {
           "length_penalty conflicts with length_penalty_alpha: set only one");
 }
 
+/// What one call sets must agree. A checkpoint's settings may go unused, as when the call asks for one beam.
+void check_own_choices(const GenerateOptions& given, const GenerateOptions& defaults) {
+  const int64_t least = given.min_new_tokens.value_or(0);
+  require(given.rel_len == true || least <= given.max_new_tokens.value_or(least), "min_new_tokens of ", least,
+          " conflicts with max_new_tokens of ", given.max_new_tokens.value_or(0));
+  const bool has_beams = given.num_beams.value_or(defaults.num_beams.value_or(1)) > 1;
+  require(has_beams || given.diversity_rate.value_or(0) == 0, "diversity_rate needs num_beams above 1");
+  require(has_beams || given.length_penalty_alpha.value_or(0) == 0, "length_penalty_alpha needs num_beams above 1");
+}
+
 void check_lists(const GenerateOptions& options, int64_t vocabulary) {
   for_each_option([&]<class T>(std::string_view name, std::optional<T> GenerateOptions::* field) {
     if constexpr (std::is_same_v<T, TokenIds>) {
@@ -135,6 +145,8 @@ GenerateOptions Defaults::complete(GenerateOptions given) const {
     require(std::ranges::find(given.switched_off, name) != given.switched_off.end(), file_.filename().native(),
             " sets ", name, " to ", value, ", which is not implemented; set it to ", neutral, " to run without it");
   }
+  check_numbers(given);
+  check_own_choices(given, parsed_.options);
   const bool has_length_penalty = given.length_penalty || given.length_penalty_alpha;
   for_each_option([&](std::string_view name, auto field) {
     const bool replaced = has_length_penalty && name.starts_with("length_penalty");

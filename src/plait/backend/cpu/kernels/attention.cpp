@@ -128,7 +128,7 @@ class Attention {
   using Format = typename PagedTiles<Stored>::Format;
   using Input = typename Format::Input;
   /// A tile that was widened fetches ahead only as much as is stored.
-  static constexpr int64_t kWidening = sizeof(typename Format::Block) / sizeof(typename Stored::Block);
+  static constexpr int64_t kWidening = PagedTiles<Stored>::kWidens ? sizeof(float) : 1;
   static constexpr int64_t kTileRows = Format::kMaxRows;
   static constexpr int64_t kTaskRows = kTilesPerTask * kTileRows;
   static constexpr int64_t kMaxStride = SoftmaxAccumulator::floats_needed(KvPages::kMaxHeadDim);
