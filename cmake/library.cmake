@@ -7,12 +7,19 @@ add_library(plait::plait ALIAS plait)
 plait_link_objects(plait)
 target_compile_features(plait PUBLIC cxx_std_20)
 target_sources(plait PUBLIC FILE_SET HEADERS BASE_DIRS src FILES
+  src/plait/backend/operators/attention.h
+  src/plait/backend/operators/common.h
+  src/plait/backend/operators/matmul.h
+  src/plait/backend/operators/rope.h
+  src/plait/backend/operators/routing.h
   src/plait/core/dtype.h
   src/plait/core/error.h
   src/plait/core/export.h
+  src/plait/core/tensor.h
   src/plait/generate/generator.h
   src/plait/generate/options.h
-  src/plait/generate/result.h)
+  src/plait/generate/result.h
+  src/plait/ops/ops.h)
 target_link_options(plait PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map")
 set_target_properties(plait PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

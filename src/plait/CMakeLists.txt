@@ -9,6 +9,14 @@ add_library(plait_portable OBJECT
   core/threads.cpp
   backend/backend.cpp
   backend/cpu/dispatch.cpp
+  ops/attention.cpp
+  ops/checker.cpp
+  ops/ffn.cpp
+  ops/grouped.cpp
+  ops/matmul.cpp
+  ops/quantize.cpp
+  ops/rope.cpp
+  ops/routing.cpp
   generate/engine.cpp
   generate/generator.cpp
   generate/intake.cpp
@@ -25,10 +33,13 @@ add_library(plait_portable OBJECT
   generate/models/bart.cpp
   generate/models/classic.cpp
   generate/models/config.cpp
+  generate/models/experts.cpp
   generate/models/families.cpp
   generate/models/gpt2.cpp
+  generate/models/granite.cpp
   generate/models/llama.cpp
   generate/models/mistral.cpp
+  generate/models/olmoe.cpp
   generate/models/prefix_lm.cpp
   generate/models/qwen.cpp
   generate/models/rope.cpp

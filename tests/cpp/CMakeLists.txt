@@ -11,6 +11,7 @@ add_executable(plait_tests
   generator_test.cpp
   kv_cache_test.cpp
   matmul_test.cpp
+  ops_test.cpp
   rows_test.cpp
   search_test.cpp
   select_test.cpp
@@ -32,6 +33,8 @@ add_test(NAME plait_tests COMMAND plait_tests --gtest_brief=1)
 
 # For the Python tests to run.
 if(PLAIT_PYTHON AND PLAIT_LIBRARY)
-  add_executable(translate ${PROJECT_SOURCE_DIR}/examples/translate.cpp)
-  target_link_libraries(translate PRIVATE plait)
+  foreach(name operators translate)
+    add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${name}.cpp)
+    target_link_libraries(${name} PRIVATE plait)
+  endforeach()
 endif()

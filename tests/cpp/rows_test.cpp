@@ -39,11 +39,14 @@ TEST_P(RowsTest, RopeEqualsFloat64) {
   const std::vector<int32_t> positions{0, 1, 77, 100'000};
   for (const int64_t pairs : kWidths) {
     Matrix frequencies = gaussian(1, pairs);
-    Matrix table(4, 2 * pairs);
+    Matrix cos(4, 2 * pairs);
+    Matrix sin(4, 2 * pairs);
     const Matrix x = gaussian(4, 6 * pairs);
     Matrix out = x;
-    backend().rope_table({positions, frequencies.view(), 1.25F, table.view()});
-    backend().rope({out.view().split_last(2 * pairs).slice(1, 0, 2), table.view()});
+    backend().rope_table({positions, frequencies.view(), 1.25F, cos.view(), sin.view()});
+    const TensorView heads = out.view().split_last(2 * pairs).slice(1, 0, 2);
+    backend().rope(
+        {.x = heads, .cos = cos.view().with_axis(1), .sin = sin.view().with_axis(1), .out = heads, .chunks = 2});
     for (int64_t token = 0; token < 4; ++token) {
       for (int64_t i = 0; i < 6 * pairs; ++i) {
         const double angle = static_cast<float>(positions[token]) * frequencies(0, i % pairs);

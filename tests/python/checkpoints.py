@@ -33,12 +33,19 @@ _BART = {
 }
 _START = {"pad_token_id": 0, "decoder_start_token_id": 0}
 ENCODER_DECODERS = {"t5": _T5 | _START, "bart": _BART, "mbart": _BART, "marian": _BART | _START}
+_EXPERTS = _LLAMA | {"num_experts_per_tok": 2, "intermediate_size": 37}
+MIXTURES = {
+    "mixtral": _EXPERTS | {"num_local_experts": 5},
+    "qwen3_moe": _EXPERTS | {"num_experts": 5, "moe_intermediate_size": 21},
+    "olmoe": _EXPERTS | {"num_experts": 19, "num_experts_per_tok": 3},
+    "granitemoe": _EXPERTS | {"num_local_experts": 5, "attention_multiplier": 0.3},
+}
 ABSENT = object()
 
 
 def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **config):
     """Save a model whose every norm, bias and weight is large enough to show in the output."""
-    sizes = ({"gpt2": _GPT2} | ENCODER_DECODERS).get(family, _LLAMA)
+    sizes = ({"gpt2": _GPT2} | ENCODER_DECODERS | MIXTURES).get(family, _LLAMA)
     factory = AutoModelForSeq2SeqLM if family in ENCODER_DECODERS else AutoModelForCausalLM
     model = factory.from_config(AutoConfig.for_model(family, **(_COMMON | sizes | config)))
     dice = torch.Generator().manual_seed(0)

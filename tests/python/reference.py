@@ -11,7 +11,9 @@ class Reference:
     def __init__(self, model):
         self.has_encoder = AutoConfig.from_pretrained(model).is_encoder_decoder
         factory = AutoModelForSeq2SeqLM if self.has_encoder else AutoModelForCausalLM
-        self.model = factory.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+        self.model = factory.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
 
     def generate(self, prompt, **options):
         return self._run(prompt, **options).sequences[0, self._given(prompt, options) :].tolist()

@@ -77,3 +77,11 @@ def test_t5_translates_in_every_type(hub_model, name, weight_dtype):
 )
 def test_models_with_their_own_generation_config(hub_model, name, text):
     assert_beams_equal_transformers(hub_model(name), [text])
+
+
+@pytest.mark.large
+def test_a_real_mixture_of_experts(hub_model):
+    name = hub_model("ibm-granite/granite-3.0-1b-a400m-instruct")
+    (result,) = plait.Generator(name, weight_dtype="f32").generate(TEXTS[0], max_new_tokens=12)
+    assert result.prompt_tokens == AutoTokenizer.from_pretrained(name).encode(TEXTS[0])
+    assert result.tokens == Reference(name).generate(result.prompt_tokens, max_new_tokens=12)

@@ -4,15 +4,11 @@
 #include <string_view>
 
 #include "plait/backend/operands.h"
+#include "plait/backend/strided_operands.h"
 #include "plait/core/buffer.h"
 #include "plait/core/function_ref.h"
 
 namespace plait {
-
-/// Where kernels run, one after another. On a CPU that is a team of threads.
-struct Stream {
-  int threads = 1;
-};
 
 /// All that the floors above know of a device. Kernels trust their arguments: callers check them.
 struct Backend {
@@ -39,10 +35,30 @@ struct Backend {
   void (*gather)(const GatherArgs&);
   void (*norm)(const NormArgs&);
   void (*rope_table)(const RopeTableArgs&);
-  void (*rope)(const RopeArgs&);
+  void (*clamp)(const TensorView& x, float limit);
   void (*store_kv)(const StoreKvArgs&);
   void (*attention)(const AttentionArgs&);
+  void (*route)(const RouteArgs&);
   void (*select)(const SelectArgs&);
+
+  // On tensors of any type and strides, which callers have broadcast:
+  void (*fill)(const TensorView& out, float value);
+  void (*quantize)(const ops::Quantize&);
+  void (*strided_attention)(const StridedAttentionArgs&);
+  void (*strided_attention_backward)(const StridedAttentionArgs&, const ops::AttentionGradients&);
+  void (*merge_attention)(const ops::MergeAttention&);
+  /// Its `chunks` must be set.
+  void (*rope)(const ops::Rope&);
+  void (*rope_backward)(const ops::Rope&, const ops::RopeGradients&);
+  void (*products)(std::span<const Product>);
+  void (*activation_backward)(const ActivationBackwardArgs&);
+  void (*sum_groups)(const TensorView& x, std::span<const Interval> groups, const TensorView& out);
+  void (*moe_permute)(const ops::MoePermute&);
+  void (*moe_unpermute)(const ops::MoeUnpermute&);
+  void (*moe_unpermute_backward)(const ops::MoeUnpermute&, const ops::MoeUnpermuteGradients&);
+  void (*expert_ends)(const TensorView& sorted_ids, const TensorView& ends);
+  bool (*sinkhorn)(const ops::Sinkhorn&);
+  void (*sinkhorn_backward)(const ops::Sinkhorn&, const TensorView& dout, const TensorView& dcost);
 
   /// The device's measured limits, in bytes a second and in operations a second on weights of one type.
   double (*measure_read_bandwidth)();

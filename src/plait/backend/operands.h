@@ -7,11 +7,10 @@
 #include <cstdint>
 #include <span>
 
+#include "plait/backend/operators/common.h"
 #include "plait/core/tensor.h"
 
 namespace plait {
-
-enum class Activation : uint8_t { none, relu, silu, gelu, gelu_tanh, fast_gelu };
 
 /// The weights of a linear layer, in a layout that only the back end knows.
 struct PackedMatrix {
@@ -34,8 +33,8 @@ struct PackArgs {
   TensorView up;       // The same again for a gated matrix, whose `weights` are the gate.
 };
 
-/// out = activation(scale·x·Wᵀ + bias) + residual, or when gated,
-/// out = activation(scale·x·Gᵀ + bias₀) * (scale·x·Uᵀ + bias₁) + residual.
+/// out = activation(scale·(x·Wᵀ + bias)) + residual, or when gated,
+/// out = activation(scale·(x·Gᵀ + bias₀)) * scale·(x·Uᵀ + bias₁) + residual.
 struct MatmulArgs {
   TensorView x;  // [rows, inputs]
   PackedMatrix weights;
@@ -45,6 +44,9 @@ struct MatmulArgs {
   TensorView out;       // [rows, outputs]
   float scale = 1;
   int variant = 0;  // One of `Backend::matmul_variants` ways to divide the work, which all give the same bits.
+  /// If given, consecutive groups of this many rows each have their own weights: matrices like `weights` follow it,
+  /// each from the next cache line. There is then no bias or residual.
+  std::span<const int32_t> groups;
 };
 
 /// out[i] = scale·table[first_row + ids[i]], or += when accumulating. Reading a packed matrix lets a tied head be
@@ -76,18 +78,21 @@ struct NormArgs {
   TensorView out;  // May be `x`.
 };
 
-/// out[t] = magnitude * (cos(positions[t] * frequencies), sin(positions[t] * frequencies))
+/// cos[t] = magnitude·cos(positions[t]·frequencies), twice over, and likewise sin[t].
 struct RopeTableArgs {
   std::span<const int32_t> positions;
   TensorView frequencies;  // [1, head_dim / 2]
   float magnitude = 1;
-  TensorView out;  // [tokens, head_dim]
+  TensorView cos;  // [tokens, head_dim]
+  TensorView sin;
 };
 
-/// Rotates each pair of channels (i, i + head_dim / 2) in place.
-struct RopeArgs {
-  TensorView x;      // [tokens, heads, head_dim]
-  TensorView table;  // [tokens, head_dim]: cosines, then sines.
+/// Gives each token the experts with the highest logits, weighted by the softmax over all or over those chosen.
+struct RouteArgs {
+  TensorView logits;  // [tokens, experts]
+  bool renormalise = false;
+  TensorView expert_ids;  // [tokens, top k], int32
+  TensorView weights;     // [tokens, top k]
 };
 
 /// Pages of keys and values. A page holds `Backend::page_tokens` positions of every layer, in a layout that only the

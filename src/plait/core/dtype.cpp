@@ -6,7 +6,7 @@
 namespace plait {
 
 std::string_view to_string(DType dtype) {
-  constexpr std::array kNames{"f32", "bf16", "f16", "int8", "int4", "int32"};
+  constexpr std::array kNames{"f32", "bf16", "f16", "int8", "int4", "int32", "int64", "bool"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 

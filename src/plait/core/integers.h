@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace plait {
@@ -18,7 +19,11 @@ struct Interval {
 
   constexpr int64_t size() const { return end - begin; }
   constexpr bool empty() const { return end <= begin; }
+  constexpr Interval operator+(int64_t shift) const { return {begin + shift, end + shift}; }
 };
+
+/// It may be empty, with a negative size.
+constexpr Interval overlap(Interval a, Interval b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
 
 /// One of `parts` consecutive shares of [0, total), whose sizes differ by at most one.
 constexpr Interval share(int64_t total, int64_t parts, int64_t part) {

@@ -25,7 +25,9 @@ void check_options(const GeneratorOptions& options) {
   within("threads", options.threads.value_or(1), kMaxThreads);
   within("max_batch_size", options.max_batch_size, kMaxStepSize);
   within("prefill_chunk", options.prefill_chunk, kMaxStepSize);
-  require(options.weight_dtype != DType::int32, "weight_dtype must be f32, bf16, f16, int8 or int4, got int32");
+  const DType weight_dtype = options.weight_dtype.value_or(DType::f32);
+  require(is_float(weight_dtype) || weight_dtype == DType::int8 || weight_dtype == DType::int4,
+          "weight_dtype must be f32, bf16, f16, int8 or int4, got ", weight_dtype);
   const DType kv_dtype = options.kv_dtype.value_or(DType::f32);
   require(is_float(kv_dtype) || kv_dtype == DType::int8, "kv_dtype must be f32, bf16, f16 or int8, got ", kv_dtype);
 }
@@ -65,9 +67,9 @@ ModelInfo summarise(const Model& model, const Family& family) {
                  .kv_memory = model.kv_memory.size()};
   for_each_linear(model.network, [&](const Linear& linear, Use use) {
     const PackedMatrix& matrix = linear.weights;
-    if (use != Use::source) info.step_bytes += backend.packed_bytes(matrix);
+    if (use != Use::source) info.step_bytes += linear.uses * backend.packed_bytes(matrix);
     if (use == (model.network.encoder ? Use::source : Use::token)) {
-      info.layer_weights += matrix.inputs * matrix.outputs * (matrix.gated ? 2 : 1);
+      info.layer_weights += linear.uses * matrix.inputs * matrix.outputs * (matrix.gated ? 2 : 1);
     }
   });
   return info;

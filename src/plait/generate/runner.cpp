@@ -101,8 +101,10 @@ Runner::Pass Runner::begin(const Stack& stack, const TokenBatch& batch, const Kv
             .own = {pages, sequences_.upload(batch.sequences), block_table_.upload(batch.block_table)},
             .slots = slots_.upload(batch.slots)};
   if (const auto& rope = stack.rope) {
-    pass.rope_table = rope_table_.matrix(tokens, stack.head_dim);
-    backend_.rope_table({positions, rope->frequencies, rope->magnitude, pass.rope_table});
+    const TensorView both = rope_table_.matrix(tokens, 2 * stack.head_dim);
+    pass.cos = both.slice(1, 0, stack.head_dim);
+    pass.sin = both.slice(1, stack.head_dim, stack.head_dim);
+    backend_.rope_table({positions, rope->frequencies, rope->magnitude, pass.cos, pass.sin});
   }
   embed(stack.embeddings, batch, positions, pass.x);
   return pass;
@@ -128,15 +130,25 @@ TensorView Runner::attend_to_self(const Pass& pass, const Layer& layer, int64_t 
   const SelfAttention& attention = layer.attention;
   const int64_t heads = pass.stack.heads;
   const int64_t kv_heads = pass.stack.kv_heads;
-  const TensorView qkv =
-      project(attention.qkv, input_of_part(pass, layer.attention_norm), wide_).split_last(pass.stack.head_dim);
+  const int64_t head_dim = pass.stack.head_dim;
+  const TensorView all = project(attention.qkv, input_of_part(pass, layer.attention_norm), wide_);
+  const TensorView qkv = all.split_last(head_dim);
   const TensorView queries = qkv.slice(1, 0, heads);
   const TensorView keys = qkv.slice(1, heads, kv_heads);
   const TensorView values = qkv.slice(1, heads + kv_heads, kv_heads);
 
-  if (attention.query_norm) normalise(*attention.query_norm, queries, queries);
-  if (attention.key_norm) normalise(*attention.key_norm, keys, keys);
-  if (pass.rope_table) backend_.rope({qkv.slice(1, 0, heads + kv_heads), pass.rope_table});
+  const auto normalise_heads = [&](const Norm& norm, int64_t first, int64_t count) {
+    const TensorView part = all.slice(1, first * head_dim, count * head_dim).split_last(norm.gain.width());
+    normalise(norm, part, part);
+  };
+  if (attention.query_norm) normalise_heads(*attention.query_norm, 0, heads);
+  if (attention.key_norm) normalise_heads(*attention.key_norm, heads, kv_heads);
+  if (attention.clip) backend_.clamp(all, *attention.clip);
+  if (pass.cos) {
+    const TensorView turned = qkv.slice(1, 0, heads + kv_heads);
+    backend_.rope(
+        {.x = turned, .cos = pass.cos.with_axis(1), .sin = pass.sin.with_axis(1), .out = turned, .chunks = 2});
+  }
   backend_.store_kv(
       {.keys = keys, .values = values, .slots = pass.slots, .pages = pass.own.pages, .layer = page_layer});
   return attend(pass.own, {.queries = queries,
@@ -164,9 +176,48 @@ TensorView Runner::attend(const Keys& keys, AttentionArgs args) {
 }
 
 void Runner::feed_forward(const Pass& pass, const Layer& layer) {
-  const auto& [up, activation, down] = layer.feed_forward;
-  const TensorView inner = project(up, input_of_part(pass, layer.feed_forward_norm), wide_, activation);
-  add_output_of_part(pass, layer.feed_forward_norm, down, inner);
+  const auto& [up, activation, down, routing] = layer.feed_forward;
+  const TensorView x = input_of_part(pass, layer.feed_forward_norm);
+  if (routing) return mix_experts(pass, layer.feed_forward, *routing, x);
+  add_output_of_part(pass, layer.feed_forward_norm, down, project(up, x, wide_, activation));
+}
+
+void Runner::mix_experts(const Pass& pass, const FeedForward& experts, const Routing& routing, const TensorView& x) {
+  const int64_t tokens = x.shape[0];
+  const int64_t count = routing.router.weights.outputs;
+  const auto indices = [&](Workspace& memory) {
+    return TensorView::contiguous(memory.array<int32_t>(tokens * routing.chosen).data(), DType::int32,
+                                  {tokens, routing.chosen}, backend_.device);
+  };
+  const TensorView ids = indices(expert_ids_);
+  const TensorView row_of = indices(row_of_);
+  const TensorView weights = expert_weights_.matrix(tokens, routing.chosen);
+  const TensorView rows = expert_rows_.matrix(tokens * routing.chosen, x.width());
+  const std::span<int32_t> counts = expert_counts_.array<int32_t>(count);
+  const auto multiply = [&](const Linear& linear, const TensorView& input, const TensorView& out,
+                            Activation activation) {
+    backend_.matmul({.x = input,
+                     .weights = linear.weights,
+                     .activation = activation,
+                     .out = out,
+                     .scale = linear.scale,
+                     .variant = tuned_variant(linear, input.shape[0] / count),
+                     .groups = counts});
+  };
+
+  backend_.route({.logits = project(routing.router, x, wide_),
+                  .renormalise = routing.renormalise,
+                  .expert_ids = ids,
+                  .weights = weights});
+  backend_.moe_permute({.x = x,
+                        .expert_ids = ids,
+                        .rows = rows,
+                        .row_of = row_of,
+                        .counts = TensorView::contiguous(counts.data(), DType::int32, {count}, backend_.device)});
+  const TensorView inner = wide_.matrix(rows.shape[0], experts.up.weights.outputs);
+  multiply(experts.up, rows, inner, experts.activation);
+  multiply(experts.down, inner, rows, Activation::none);
+  backend_.moe_unpermute({.rows = rows, .row_of = row_of, .out = pass.x, .weights = weights, .skip1 = pass.x});
 }
 
 TensorView Runner::end(const Pass& pass) {

@@ -31,7 +31,8 @@ class Runner {
     TensorView x;  // The residual stream.
     Keys own;
     std::span<const int32_t> slots;
-    TensorView rope_table;
+    TensorView cos;  // RoPE's, if there is one.
+    TensorView sin;
   };
 
   void encode(const Step& step);
@@ -45,6 +46,7 @@ class Runner {
   TensorView attend_to_source(const Pass& pass, const Layer& layer, const Keys& source, int64_t page_layer);
   TensorView attend(const Keys& keys, AttentionArgs args);
   void feed_forward(const Pass& pass, const Layer& layer);
+  void mix_experts(const Pass& pass, const FeedForward& experts, const Routing& routing, const TensorView& x);
   TensorView end(const Pass& pass);
 
   TensorView input_of_part(const Pass& pass, const Norm& norm);
@@ -76,6 +78,11 @@ class Runner {
   Workspace narrow_{backend_};  // Normalised rows, then attention's output.
   Workspace wide_{backend_};    // Queries, keys and values, then the feed-forward's inner rows, then logits.
   Workspace output_residual_{backend_};
+  Workspace expert_ids_{backend_};
+  Workspace expert_weights_{backend_};
+  Workspace expert_counts_{backend_};
+  Workspace row_of_{backend_};
+  Workspace expert_rows_{backend_};  // The experts' inputs, then their outputs.
 
   std::vector<Choice> choices_;
 };

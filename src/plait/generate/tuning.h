@@ -17,11 +17,17 @@ constexpr std::array<int64_t, 3> kTunedRows{1, 64, 512};
 
 using Variants = decltype(Linear::variants);
 
+inline int tuned_variant(const Linear& linear, int64_t rows) {
+  return linear.variants[rows <= 12 ? 0 : rows <= 160 ? 1 : 2];
+}
+
 inline MatmulArgs tuned_matmul(const Linear& linear, const TensorView& x, const TensorView& out) {
-  const int64_t rows = x.shape[0];
-  const int variant = linear.variants[rows <= 12 ? 0 : rows <= 160 ? 1 : 2];
-  return {
-      .x = x, .weights = linear.weights, .bias = linear.bias, .out = out, .scale = linear.scale, .variant = variant};
+  return {.x = x,
+          .weights = linear.weights,
+          .bias = linear.bias,
+          .out = out,
+          .scale = linear.scale,
+          .variant = tuned_variant(linear, x.shape[0])};
 }
 
 /// The winners for one machine, back end and thread count, in a file of the user's cache. Models share it.

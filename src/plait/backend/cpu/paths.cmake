@@ -1,6 +1,8 @@
 # Compiles the kernels for one instruction set, as the object library plait_NAME. Further arguments are its flags.
 function(plait_add_cpu_path name)
-  set(kernels attention kv_pages limits matmul packing quantise rows select table tile)
+  set(kernels
+    attention_backward cached_attention elementwise kv_pages limits matmul packing products quantise rope routing row
+    rows select sinkhorn strided_attention table tile)
   list(TRANSFORM kernels REPLACE ".+" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/\\0.cpp")
   add_library(plait_${name} OBJECT ${kernels})
   target_include_directories(plait_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
@@ -11,7 +13,8 @@ endfunction()
 plait_add_cpu_path(generic)
 set(PLAIT_CPU_PATHS plait_generic)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  set(avx2_flags -mavx2 -mfma -mf16c)
+  # GCC would pair up scalars in vectors, and then stall on reading them back.
+  set(avx2_flags -mavx2 -mfma -mf16c -fno-tree-slp-vectorize)
   set(PLAIT_AVX512_FLAGS ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   plait_add_cpu_path(avx2 ${avx2_flags})
   plait_add_cpu_path(avx512 ${PLAIT_AVX512_FLAGS})

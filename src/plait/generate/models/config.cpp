@@ -103,6 +103,12 @@ Windows::Windows(const Json& config, bool enabled, int64_t first_windowed) : fir
   types.expect(std::ssize(windowed_) == read_size(config["num_hidden_layers"]), "one entry for each layer");
 }
 
+Windows Windows::everywhere(const Json& config, int64_t fallback) {
+  Windows windows;
+  windows.size_ = read_size(config["sliding_window"], config.has("sliding_window") ? 0 : fallback);
+  return windows;
+}
+
 int64_t Windows::operator[](int64_t layer) const {
   return (windowed_.empty() ? layer >= first_windowed_ : windowed_[layer]) ? size_ : 0;
 }

@@ -41,6 +41,9 @@ class Windows {
   Windows() = default;
   Windows(const Json& config, bool enabled, int64_t first_windowed);
 
+  /// The same for every layer, and none unless config.json names it or there is a `fallback`.
+  static Windows everywhere(const Json& config, int64_t fallback = 0);
+
   int64_t operator[](int64_t layer) const;
 
  private:

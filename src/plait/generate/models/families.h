@@ -15,12 +15,16 @@ struct Family {
 
 Network describe_bart(const Json& config, Weights& weights);
 Network describe_gpt2(const Json& config, Weights& weights);
+Network describe_granite_moe(const Json& config, Weights& weights);
 Network describe_llama(const Json& config, Weights& weights);
 Network describe_marian(const Json& config, Weights& weights);
 Network describe_mbart(const Json& config, Weights& weights);
 Network describe_mistral(const Json& config, Weights& weights);
+Network describe_mixtral(const Json& config, Weights& weights);
+Network describe_olmoe(const Json& config, Weights& weights);
 Network describe_qwen2(const Json& config, Weights& weights);
 Network describe_qwen3(const Json& config, Weights& weights);
+Network describe_qwen3_moe(const Json& config, Weights& weights);
 Network describe_t5(const Json& config, Weights& weights);
 Network describe_transformer_base(const Json& config, Weights& weights);
 Network describe_unified_transformer(const Json& config, Weights& weights);

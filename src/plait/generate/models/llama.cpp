@@ -16,7 +16,7 @@ Network describe_llama_variant(const Json& config, Weights& weights, const Llama
                                                              : variant.default_kv_heads.value_or(heads);
   const int64_t head_dim = read_size(config["head_dim"], variant.default_head_dim.value_or(width / heads));
   const Activation activation = read_activation(config["hidden_act"], "silu");
-  const auto epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], 1e-6));
+  const auto epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], variant.default_epsilon));
 
   Stack decoder{.vocabulary = read_size(config["vocab_size"]),
                 .max_positions = read_size(config["max_position_embeddings"], variant.default_positions),
@@ -25,13 +25,14 @@ Network describe_llama_variant(const Json& config, Weights& weights, const Llama
                 .kv_heads = kv_heads,
                 .head_dim = head_dim};
   check_heads(decoder);
-  decoder.rope = load_rope(config, decoder, weights);
+  decoder.rope = load_rope(config, decoder, variant.default_theta, weights);
 
   const auto norm = [&](const std::string& name, int64_t size) {
     return Norm{.gain = weights.vector(name + ".weight", size), .epsilon = epsilon};
   };
-  const auto head_norm = [&](const std::string& name) {
-    return variant.head_norms ? std::optional(norm(name, head_dim)) : std::nullopt;
+  const auto head_norm = [&](const std::string& name, int64_t count) -> std::optional<Norm> {
+    if (variant.query_key_norms == QueryKeyNorms::none) return std::nullopt;
+    return norm(name, variant.query_key_norms == QueryKeyNorms::each_head ? head_dim : count * head_dim);
   };
   const auto attention = [&](const std::string& name, int64_t window) {
     return SelfAttention{
@@ -39,13 +40,15 @@ Network describe_llama_variant(const Json& config, Weights& weights, const Llama
                                {name + "k_proj", kv_heads * head_dim},
                                {name + "v_proj", kv_heads * head_dim}},
                               width, Weights::Bias{variant.qkv_bias}),
-        .query_norm = head_norm(name + "q_norm"),
-        .key_norm = head_norm(name + "k_norm"),
+        .query_norm = head_norm(name + "q_norm", heads),
+        .key_norm = head_norm(name + "k_norm", kv_heads),
         .scale = 1 / std::sqrt(static_cast<float>(head_dim)),
         .window = window,
         .out = weights.linear({{name + "o_proj", width}}, heads * head_dim, Weights::Bias{variant.out_bias})};
   };
-  const auto feed_forward = [&](const std::string& name) {
+  const auto feed_forward = [&](const std::string& layer, int64_t index) {
+    if (variant.mixture && variant.has_experts(index)) return variant.mixture->load(weights, layer, width, activation);
+    const std::string name = layer + "mlp.";
     const Weights::Bias bias{variant.mlp_bias};
     return FeedForward{.up = weights.gated_linear({name + "gate_proj", inner}, {name + "up_proj", inner}, width, bias),
                        .activation = activation,
@@ -58,7 +61,7 @@ Network describe_llama_variant(const Json& config, Weights& weights, const Llama
     decoder.layers.push_back({.attention_norm = norm(layer + "input_layernorm", width),
                               .attention = attention(layer + "self_attn.", variant.windows[index]),
                               .feed_forward_norm = norm(layer + "post_attention_layernorm", width),
-                              .feed_forward = feed_forward(layer + "mlp.")});
+                              .feed_forward = feed_forward(layer, index)});
   }
   weights.require_all_used("layers.");
   decoder.final_norm = norm("norm", width);

@@ -22,8 +22,9 @@ struct Rope {
 
 struct SelfAttention {
   Linear qkv;
-  std::optional<Norm> query_norm;  // Over each head, before RoPE.
+  std::optional<Norm> query_norm;  // Before RoPE, over as many channels as it has gains: each head's, or all.
   std::optional<Norm> key_norm;
+  std::optional<float> clip;  // A bound on queries, keys and values, after those norms.
   float scale = 1;
   int64_t window = 0;
   Linear out;
@@ -37,10 +38,19 @@ struct CrossAttention {
   Linear out;
 };
 
+/// Picks each token's experts.
+struct Routing {
+  Linear router;
+  int64_t chosen = 0;
+  bool renormalise = false;
+};
+
+/// With routing, `up` and `down` are the first expert's, which the others' follow as `MatmulArgs::groups` has them.
 struct FeedForward {
   Linear up;
   Activation activation = Activation::none;
   Linear down;
+  std::optional<Routing> routing;
 };
 
 /// For each part in turn, x += part(norm(x)), or with `Stack::post_norm`, x = norm(x + part(x)).
@@ -112,6 +122,7 @@ void for_each_linear(AnyNetwork& network, const Visit& visit) {
            {&layer.attention.qkv, &layer.attention.out, &layer.feed_forward.up, &layer.feed_forward.down}) {
         visit(*linear, use);
       }
+      if (auto& routing = layer.feed_forward.routing) visit(routing->router, use);
       if (auto& cross = layer.cross_attention) {
         visit(cross->query, use);
         visit(cross->key_value, Use::source);

@@ -23,8 +23,28 @@ Network describe_qwen3(const Json& config, Weights& weights) {
   LlamaVariant variant = qwen(config);
   variant.default_head_dim = 128;
   variant.qkv_bias = variant.out_bias = config["attention_bias"].value_or(false);
-  variant.head_norms = true;
+  variant.query_key_norms = QueryKeyNorms::each_head;
   return describe_llama_variant(config, weights, variant);
+}
+
+Network describe_qwen3_moe(const Json& config, Weights& weights) {
+  const bool bias = config["attention_bias"].value_or(false);
+  const int64_t step = read_size(config["decoder_sparse_step"], 1);
+  std::set<int64_t> dense;
+  if (const Json layers = config["mlp_only_layers"]) {
+    for (const Json& layer : layers.items()) dense.insert(layer.as<int64_t>());
+  }
+  return describe_llama_variant(
+      config, weights,
+      {.default_positions = 32768,
+       .default_kv_heads = 4,
+       .qkv_bias = bias,
+       .out_bias = bias,
+       .query_key_norms = QueryKeyNorms::each_head,
+       .windows = config["use_sliding_window"].value_or(false) ? Windows::everywhere(config, 4096) : Windows(),
+       .mixture = Mixture(config, read_size(config["moe_intermediate_size"], 768), 128, 8,
+                          config["norm_topk_prob"].value_or(false)),
+       .has_experts = [&](int64_t layer) { return !dense.contains(layer) && (layer + 1) % step == 0; }});
 }
 
 }  // namespace plait

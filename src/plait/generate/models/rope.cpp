@@ -66,7 +66,7 @@ Scaling read_scaling(const Json& settings, const RopeShape& shape) {
 
 }  // namespace
 
-Rope load_rope(const Json& config, const Stack& decoder, Weights& weights) {
+Rope load_rope(const Json& config, const Stack& decoder, double default_theta, Weights& weights) {
   require<CheckpointError>(decoder.head_dim % 2 == 0, "config.json: RoPE needs an even head_dim, got ",
                            decoder.head_dim);
   const Json legacy = config["rope_scaling"];
@@ -79,10 +79,11 @@ Rope load_rope(const Json& config, const Stack& decoder, Weights& weights) {
 
   const int64_t trained = read_size(config["original_max_position_embeddings"],
                                     read_size(settings["original_max_position_embeddings"], decoder.max_positions));
-  const RopeShape shape{.theta = read_positive(settings["rope_theta"], read_positive(config["rope_theta"], 1e4)),
-                        .head_dim = static_cast<double>(decoder.head_dim),
-                        .trained_positions = static_cast<double>(trained),
-                        .max_positions = static_cast<double>(decoder.max_positions)};
+  const RopeShape shape{
+      .theta = read_positive(settings["rope_theta"], read_positive(config["rope_theta"], default_theta)),
+      .head_dim = static_cast<double>(decoder.head_dim),
+      .trained_positions = static_cast<double>(trained),
+      .max_positions = static_cast<double>(decoder.max_positions)};
   const Scaling scaling = read_scaling(settings, shape);
 
   std::vector<float> frequencies;

@@ -160,6 +160,33 @@ Linear Weights::gated_linear(const Part& gate, const Part& up, int64_t inputs, B
   return linear;
 }
 
+Linear Weights::experts(int64_t count, FunctionRef<Linear(int64_t)> load) {
+  const Linear first = load(0);
+  for (int64_t index = 1; index < count; ++index) {
+    const DType dtype = load(index).weights.dtype;
+    require<CheckpointError>(dtype == first.weights.dtype, "the experts of a layer must be stored as one type, got ",
+                             first.weights.dtype, " and ", dtype);
+  }
+  return first;
+}
+
+Linear Weights::stacked_experts(const std::string& name, int64_t count, int64_t outputs, int64_t inputs, bool gated) {
+  const int64_t each = gated ? 2 : 1;
+  const StoredTensor& stack = find(name, {count, each * outputs, inputs});
+  const auto matrix = [&](int64_t index) {
+    StoredTensor part = stack;
+    part.shape = {outputs, inputs};
+    part.bytes = stack.bytes / (count * each);
+    part.offset += index * part.bytes;
+    return part;
+  };
+  return experts(count, [&](int64_t index) {
+    const StoredTensor first = matrix(each * index);
+    const StoredTensor second = matrix(each * index + each - 1);
+    return Linear{pack({{&first}}, gated ? Joined{{&second}} : Joined{}, dtype_.value_or(type_of(stack)))};
+  });
+}
+
 DType Weights::vocabulary_dtype(const StoredTensor& tensor) const {
   return dtype_ == DType::int4 ? DType::int8 : dtype_.value_or(type_of(tensor));
 }

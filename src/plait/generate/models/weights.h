@@ -18,6 +18,7 @@ struct Linear {
   PackedMatrix weights;
   TensorView bias;
   float scale = 1;
+  int64_t uses = 1;  // How many matrices like it a token goes through: of experts, those chosen.
   /// The back end's fastest matmul variant for few, some and many rows. See tuning.h.
   std::array<uint8_t, 3> variants{};
 };
@@ -49,12 +50,16 @@ class Weights {
   /// Layers with the same input, joined into one.
   Linear linear(std::initializer_list<Part> parts, int64_t inputs, Bias bias);
   Linear gated_linear(const Part& gate, const Part& up, int64_t inputs, Bias bias);
+  /// The first of `count` like layers, which `load(index)` places one after another.
+  Linear experts(int64_t count, FunctionRef<Linear(int64_t)> load);
+  /// The same from one tensor [count, outputs, inputs], or if gated, [count, 2·outputs, inputs] with the gates first.
+  Linear stacked_experts(const std::string& name, int64_t count, int64_t outputs, int64_t inputs, bool gated);
   /// Token embeddings or the head, which suffer most from few bits and so get at least 8. It is the first of `names`
   /// that is stored, and is held once however many ask for it or for a tensor that equals it.
   PackedMatrix vocabulary_table(std::span<const std::string> names, int64_t tokens, int64_t width);
   /// A head that is stored as a layer is, and that nothing shares.
   PackedMatrix untied_head(const Part& part, int64_t width);
-  /// Positions and the like. Never quantised: a step reads only a row of it for each token.
+  /// Positions, a router and the like. Never quantised, since a step reads little of it.
   PackedMatrix small_table(const Part& part, int64_t width);
   PackedMatrix computed_table(int64_t rows, int64_t width, FunctionRef<float(int64_t, int64_t)> entry);
   /// [1, size] in f32.

@@ -40,6 +40,10 @@ struct F32Format : FmaFormat {
 
   static Floats narrow(Floats x) { return x; }
   static void encode(Block& block, const DenseBlock& dense) { encode_in_order<F32Format>(block, dense); }
+  static void encode_two(Block& block, int input, int half, Floats first, Floats second) {
+    store(&block[index(input, half * kLanes)], first);
+    store(&block[index(input + 1, half * kLanes)], second);
+  }
   static float weight(const Block& block, int input, int output) { return block[index(input, output)]; }
   static Pair<Floats> weights(const Block& block, int step) {
     return {load(&block[index(step, 0)]), load(&block[index(step, kLanes)])};
@@ -73,10 +77,11 @@ struct Bf16Layout {
   static int index(int input, int output) { return (input / 2 * kPanel + output) * 2 + input % 2; }
   static void encode(Block& block, const DenseBlock& dense) {
     for (int k = 0; k < kBlock; k += 2) {
-      for (int half = 0; half < 2; ++half) {
-        store(&block[index(k, half * kLanes)], join_bf16(dense[half][k], dense[half][k + 1]));
-      }
+      for (int half = 0; half < 2; ++half) encode_two(block, k, half, dense[half][k], dense[half][k + 1]);
     }
+  }
+  static void encode_two(Block& block, int input, int half, Floats first, Floats second) {
+    store(&block[index(input, half * kLanes)], pair_halves(pack_bf16(first, second)));
   }
   static void prepare(Input& input, const DenseInput& x) { store(input.data(), pack_bf16(x[0], x[1])); }
   static Pair<Words> weights(const Block& block, int step) {
@@ -116,6 +121,16 @@ auto visit_float_format(DType dtype, const Visitor& visitor) {
   if (dtype == DType::bf16) return visitor(Bf16Format{});
   if (dtype == DType::f16) return visitor(F16Format{});
   return visitor(F32Format{});
+}
+
+/// The format for operands of this type that are packed afresh in each call. It has `encode_two`, which writes an even
+/// input and the next for half a panel. Only the bf16 instruction is worth staying narrow for.
+template <class Visitor>
+void visit_working_format([[maybe_unused]] DType dtype, const Visitor& visitor) {
+#ifdef PLAIT_DOT_INSTRUCTIONS
+  if (dtype == DType::bf16) return visitor(Bf16Format{});
+#endif
+  visitor(F32Format{});
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

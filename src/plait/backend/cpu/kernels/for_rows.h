@@ -7,14 +7,20 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-/// Calls `body(row)` for each row, across threads when there is enough work to pay for handing it out.
+/// Calls `body(run of rows)` over all rows, across threads when there is enough work to pay for handing it out.
+template <class Body>
+void for_row_runs(int64_t rows, int64_t elements_per_row, const Body& body) {
+  constexpr int64_t kElementsPerTask = 4096;
+  constexpr int64_t kMaxTasksPerThread = 16;
+  const int64_t worthwhile = std::min(rows, rows * elements_per_row / kElementsPerTask + 1);
+  const int64_t tasks = worthwhile > 1 ? std::min(worthwhile, kMaxTasksPerThread * thread_count()) : worthwhile;
+  parallel_for(tasks, [&](int64_t task) { body(share(rows, tasks, task)); });
+}
+
 template <class Body>
 void for_rows(int64_t rows, int64_t elements_per_row, const Body& body) {
-  constexpr int64_t kElementsPerTask = 4096;
-  const int64_t tasks = std::min(rows, ceil_div(rows * elements_per_row, kElementsPerTask));
-  parallel_for(tasks, [&](int64_t task) {
-    const Interval mine = share(rows, tasks, task);
-    for (int64_t row = mine.begin; row < mine.end; ++row) body(row);
+  for_row_runs(rows, elements_per_row, [&](Interval run) {
+    for (int64_t row = run.begin; row < run.end; ++row) body(row);
   });
 }
 

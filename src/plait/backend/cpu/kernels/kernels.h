@@ -1,8 +1,9 @@
 #pragma once
 
-// The entries of this instruction set's back end. operands.h says what each computes.
+// The entries of this instruction set's back end. The operands' headers say what each computes.
 
 #include "plait/backend/operands.h"
+#include "plait/backend/strided_operands.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -19,15 +20,46 @@ void copy(void* destination, const void* source, int64_t bytes);
 void widen(const TensorView& source, const TensorView& out);
 void gather(const GatherArgs& args);
 void norm(const NormArgs& args);
+
+// elementwise.cpp
+void fill(const TensorView& out, float value);
+void clamp(const TensorView& x, float limit);
+void quantize(const ops::Quantize& call);
+void activation_backward(const ActivationBackwardArgs& args);
+
+// rope.cpp
 void rope_table(const RopeTableArgs& args);
-void rope(const RopeArgs& args);
+void rope(const ops::Rope& call);
+void rope_backward(const ops::Rope& call, const ops::RopeGradients& gradients);
 
 // kv_pages.cpp
 int64_t page_bytes(const KvPages& pages);
 void store_kv(const StoreKvArgs& args);
 
-// attention.cpp
+// cached_attention.cpp
 void attention(const AttentionArgs& args);
+
+// strided_attention.cpp
+void strided_attention(const StridedAttentionArgs& args);
+void merge_attention(const ops::MergeAttention& call);
+
+// attention_backward.cpp
+void strided_attention_backward(const StridedAttentionArgs& args, const ops::AttentionGradients& gradients);
+
+// products.cpp
+void products(std::span<const Product> all);
+
+// routing.cpp
+void route(const RouteArgs& args);
+void moe_permute(const ops::MoePermute& call);
+void moe_unpermute(const ops::MoeUnpermute& call);
+void moe_unpermute_backward(const ops::MoeUnpermute& call, const ops::MoeUnpermuteGradients& gradients);
+void sum_groups(const TensorView& x, std::span<const Interval> groups, const TensorView& out);
+void expert_ends(const TensorView& sorted_ids, const TensorView& ends);
+
+// sinkhorn.cpp
+bool sinkhorn(const ops::Sinkhorn& call);
+void sinkhorn_backward(const ops::Sinkhorn& call, const TensorView& dout, const TensorView& dcost);
 
 // select.cpp
 void select(const SelectArgs& args);

@@ -8,14 +8,9 @@ namespace {
 
 /// Sets the scale of a key or value, and returns what turns its elements into levels. A NaN lives on in the scale.
 float choose_scale(const float* x, int64_t width, float& scale) {
-  Floats peaks{};
-  Floats poison{};
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats part = load_some(x + i, width - i);
-    peaks = max(peaks, abs(part));
-    poison += part * 0.0F;
-  }
-  scale = std::max(max_lane(peaks) / 127, std::numeric_limits<float>::min()) + sum_lanes(poison);
+  Magnitude magnitude;
+  for (int64_t i = 0; i < width; i += kLanes) magnitude.take(load_some(x + i, width - i));
+  scale = std::max(magnitude.largest() / 127, std::numeric_limits<float>::min());
   return 1 / scale;
 }
 

@@ -5,8 +5,6 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-constexpr int kPageTokens = kBlock;
-
 /// int8 keys and values, in the order of f32's, to which attention widens them a page at a time.
 struct ByteFormat {
   using Block = ElementBlock<int8_t>;

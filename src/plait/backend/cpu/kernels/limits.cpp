@@ -29,7 +29,7 @@ void read_streams(const std::byte* data, int64_t bytes, int64_t streams) {
   for (int64_t offset = 0; offset < length; offset += kCacheLine) {
     for (int64_t stream = 0; stream < streams; ++stream) {
       const std::byte* line = data + stream * length + offset;
-      __builtin_prefetch(line + 2 * kKiB, 0, 2);
+      fetch_line(line + 2 * kKiB);
       pinned(load<Words>(line));
     }
   }

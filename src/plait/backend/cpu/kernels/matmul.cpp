@@ -30,7 +30,7 @@ std::atomic<int64_t> next_band_id = 0;
 void fetch_outputs(const MatmulArgs& args, Interval rows, int64_t first_output, int64_t width) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const float* out = args.out.floats(row, first_output);
-    for (int64_t i = 0; i < width; i += kCacheLine / sizeof(float)) __builtin_prefetch(out + i, 1, 2);
+    for (int64_t i = 0; i < width; i += kCacheLine / sizeof(float)) fetch_line(out + i);
   }
 }
 
@@ -54,7 +54,7 @@ void fetch_outputs(const MatmulArgs& args, Interval rows, int64_t first_output, 
   visit_activation(args.activation, [=](auto activate) {
     for (int64_t row = 0; row < rows.size(); ++row) {
       const auto linear = [&](int half) {
-        return fma(load(sums + row * sums_stride + half * kLanes), scale, bias[half]);
+        return (load(sums + row * sums_stride + half * kLanes) + bias[half]) * scale;
       };
       const auto write = [&](int64_t i, Floats y) {
         if (residuals != nullptr) y += load_some(residuals + row * residual_stride + i, count - i);
@@ -196,11 +196,40 @@ class Matmul {
   int64_t first_band_id_;
 };
 
-}  // namespace
-
-void matmul(const MatmulArgs& args) {
+void multiply_all(const MatmulArgs& args) {
   if (args.x.shape[0] == 0) return;
   visit_format(args.weights.dtype, [&]<class Format>(Format) { Matmul<Format>(args).run(); });
 }
+
+struct Group {
+  int64_t index;
+  Interval rows;
+};
+
+thread_local Buffer group_list;
+
+void multiply_groups(const MatmulArgs& args) {
+  Group* groups = ensure_capacity<Group>(group_list, std::ssize(args.groups));
+  int64_t count = 0;
+  for (int64_t index = 0, row = 0; index < std::ssize(args.groups); row += args.groups[index++]) {
+    if (args.groups[index] > 0) groups[count++] = {index, {row, row + args.groups[index]}};
+  }
+  const int64_t stride = round_up(packed_bytes(args.weights), kCacheLine);
+  const auto multiply_group = [&](int64_t i) {
+    MatmulArgs own = args;
+    own.weights.data += groups[i].index * stride;
+    own.x = args.x.slice(0, groups[i].rows.begin, groups[i].rows.size());
+    own.out = args.out.slice(0, groups[i].rows.begin, groups[i].rows.size());
+    multiply_all(own);
+  };
+  // Threads take whole groups while these divide evenly among them, and then share each of the rest.
+  const int64_t whole = count / thread_count() * thread_count();
+  parallel_for(whole, multiply_group);
+  for (int64_t i = whole; i < count; ++i) multiply_group(i);
+}
+
+}  // namespace
+
+void matmul(const MatmulArgs& args) { args.groups.empty() ? multiply_all(args) : multiply_groups(args); }
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -19,6 +19,8 @@ namespace plait::cpu::PLAIT_ISA {
 
 constexpr int kBlock = 32;
 constexpr int kPanel = 2 * kLanes;
+/// Attention takes keys and values a page at a time, which is one block of inputs to its second product.
+constexpr int kPageTokens = kBlock;
 
 /// Something for each output of a panel.
 template <class Vector>

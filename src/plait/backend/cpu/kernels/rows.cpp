@@ -72,34 +72,4 @@ void norm(const NormArgs& args) {
   });
 }
 
-void rope_table(const RopeTableArgs& args) {
-  const int64_t pairs = args.frequencies.shape[1];
-  for_rows(std::ssize(args.positions), 2 * pairs, [&](int64_t token) {
-    for (int64_t i = 0; i < pairs; ++i) {
-      // Models were trained on this product as rounded to f32.
-      const float angle = static_cast<float>(args.positions[token]) * *args.frequencies.floats(0, i);
-      *args.out.floats(token, i) = args.magnitude * std::cos(angle);
-      *args.out.floats(token, pairs + i) = args.magnitude * std::sin(angle);
-    }
-  });
-}
-
-void rope(const RopeArgs& args) {
-  const int64_t heads = args.x.shape[1];
-  const int64_t pairs = args.x.shape[2] / 2;
-  for_rows(args.x.shape[0], heads * 2 * pairs, [&](int64_t token) {
-    for (int64_t i = 0; i < pairs; i += kLanes) {
-      const Floats cos = load_some(args.table.floats(token, i), pairs - i);
-      const Floats sin = load_some(args.table.floats(token, pairs + i), pairs - i);
-      for (int64_t head = 0; head < heads; ++head) {
-        float* x = args.x.floats(token, head) + i;
-        const Floats a = load_some(x, pairs - i);
-        const Floats b = load_some(x + pairs, pairs - i);
-        store_some(x, pairs - i, a * cos - b * sin);
-        store_some(x + pairs, pairs - i, b * cos + a * sin);
-      }
-    }
-  });
-}
-
 }  // namespace plait::cpu::PLAIT_ISA

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "plait/backend/cpu/kernels/panels.h"
 #include "plait/backend/cpu/simd/math.h"
@@ -59,10 +60,15 @@ class SoftmaxAccumulator {
     peak() = std::max(peak(), next.peak());
   }
 
-  void write(float* out, int64_t count) const {
-    const float inverse = 1 / mass();
-    for (int64_t i = 0; i < count; i += kLanes) store_some(out + i, count - i, load(values_ + i) * inverse);
+  /// Takes the values that are in place as a finished result, with this logarithm of its Σexp(score).
+  void take_as_mean(float log_mass) const {
+    peak() = log_mass;
+    mass() = 1;
   }
+
+  /// The result's vector from this channel on. With no keys, it is 0.
+  Floats mean(int64_t channel) const { return load(values_ + channel) * (mass() != 0 ? 1 / mass() : 0); }
+  float log_mass() const { return peak() + std::log(mass()); }
 
  private:
   float& peak() const { return values_[width_]; }

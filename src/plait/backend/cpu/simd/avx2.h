@@ -15,6 +15,7 @@ inline bool any(Ints mask) { return _mm256_movemask_ps(as<__m256>(mask)) != 0; }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats from_f16(Halves halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }
 inline Halves to_f16(Floats x) { return as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+inline Words widen(Halves halves) { return as<Words>(_mm256_cvtepu16_epi32(as<__m128i>(halves))); }
 inline Floats from_bytes(const int8_t* bytes) {
   return convert<Floats>(as<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes))));
 }

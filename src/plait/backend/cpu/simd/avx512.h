@@ -18,6 +18,7 @@ inline bool any(Ints mask) { return _mm512_movepi32_mask(as<__m512i>(mask)) != 0
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats from_f16(Halves halves) { return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves)); }
 inline Halves to_f16(Floats x) { return as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT)); }
+inline Words widen(Halves halves) { return as<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, as<__m256i>(halves))); }
 inline Floats from_bytes(const int8_t* bytes) {
   return convert<Floats>(as<Ints>(_mm512_maskz_cvtepi8_epi32(kAllLanes, _mm_loadu_epi8(bytes))));
 }
@@ -49,6 +50,18 @@ inline Ints add_short_pairs(Shorts x) { return as<Ints>(_mm512_madd_epi16(as<__m
 
 /// Two vectors as bf16, one after the other. Subnormals become 0, as the dot instruction would take them.
 inline Words pack_bf16(Floats first, Floats second) { return as<Words>(_mm512_cvtne2ps_pbh(second, first)); }
+
+/// Lane i holds the halves i and i + 16 of `halves`.
+inline Words pair_halves(Words halves) {
+  const auto all = as<Shorts>(halves);
+  return as<Words>(__builtin_shufflevector(all, all, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9,
+                                           25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31));
+}
+
+inline Words pair_halves(Halves first, Halves second) {
+  return pair_halves(
+      as<Words>(_mm512_maskz_inserti64x4(0xFF, _mm512_castsi256_si512(as<__m256i>(first)), as<__m256i>(second), 1)));
+}
 
 /// sum + the two products of each lane's bf16 pairs.
 inline Floats dot_bf16(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b)); }

@@ -43,6 +43,11 @@ template <class... Rest>
   return x < 0.0F ? tail : 1.0F - tail;
 }
 
+/// (1 + tanh u) / 2 is sigmoid(2u), and this is 2·√(2/π).
+constexpr float kGeluGain = 1.5957691F;
+constexpr float kGeluCubic = 0.044715F;
+constexpr float kFastGeluGain = 1.702F;
+
 /// Calls `visitor` with the activation as a function of a vector, so that its loop holds no switch.
 template <class Visitor>
 [[gnu::always_inline]] inline void visit_activation(Activation activation, const Visitor& visitor) {
@@ -50,11 +55,27 @@ template <class Visitor>
     case Activation::relu: return visitor([](Floats x) { return x < 0.0F ? Floats{} : x; });
     case Activation::silu: return visitor([](Floats x) { return x * sigmoid(x); });
     case Activation::gelu: return visitor([](Floats x) { return x * normal_cdf(x); });
-    // (1 + tanh u) / 2 is sigmoid(2u), and 2·√(2/π) is 1.5957691.
     case Activation::gelu_tanh:
-      return visitor([](Floats x) { return x * sigmoid(1.5957691F * fma(0.044715F * x, x * x, x)); });
-    case Activation::fast_gelu: return visitor([](Floats x) { return x * sigmoid(1.702F * x); });
+      return visitor([](Floats x) { return x * sigmoid(kGeluGain * fma(kGeluCubic * x, x * x, x)); });
+    case Activation::fast_gelu: return visitor([](Floats x) { return x * sigmoid(kFastGeluGain * x); });
     default: return visitor([](Floats x) { return x; });
+  }
+}
+
+/// The activation's derivative.
+inline Floats slope_of(Activation activation, Floats x) {
+  // Of x·σ(u), given u and its own slope.
+  const auto gated = [&](Floats u, Floats slope) { return sigmoid(u) * (1.0F + x * slope * sigmoid(-u)); };
+  switch (activation) {
+    case Activation::relu: return x <= 0.0F ? Floats{} : splat(1.0F);
+    case Activation::silu: return gated(x, splat(1.0F));
+    case Activation::gelu:
+      return normal_cdf(x) +
+             x * exp_nonpositive(-0.5F * x * x) * (std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>);
+    case Activation::gelu_tanh:
+      return gated(kGeluGain * (x + kGeluCubic * x * x * x), kGeluGain * (1.0F + 3 * kGeluCubic * x * x));
+    case Activation::fast_gelu: return gated(kFastGeluGain * x, splat(kFastGeluGain));
+    default: return splat(1.0F);
   }
 }
 

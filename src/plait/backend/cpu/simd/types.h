@@ -54,6 +54,14 @@ template <class Vector>
   return value;
 }
 
+/// Asks for a line, for the nearest cache or the next. Without the statement after it, GCC would take a function that
+/// only fetches for one that does nothing, and drop its calls.
+template <bool kNearest = false>
+[[gnu::always_inline]] inline void fetch_line(const void* address) {
+  __builtin_prefetch(address, 0, kNearest ? 3 : 2);
+  asm volatile("");
+}
+
 // Unlike adding zero, subtracting it changes no float, so it compiles to nothing.
 [[gnu::always_inline]] inline Floats splat(float value) { return value - Floats{}; }
 [[gnu::always_inline]] inline Words splat(uint32_t value) { return value - Words{}; }

@@ -7,6 +7,7 @@
 //   any(mask)                   whether a comparison holds in any lane
 //   fma(a, b, c)                a * b + c, fused where the CPU can
 //   from_f16, to_f16            IEEE half precision, rounding to nearest even
+//   widen(halves)               each lane's 16 bits as 32
 //   from_bytes(address)         a signed byte for each lane, as floats
 //   load_first, store_first     of fewer lanes than a vector has; only AVX-512 has its own
 //   multiply_byte_pairs(u, s)   u₀s₀ + u₁s₁ for each two bytes; may saturate beyond 16 bits
@@ -73,6 +74,13 @@ template <class Vector>
   }
 }
 
+/// 0, 1, 2 and so on.
+inline Ints lane_numbers() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Ints{kLane...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
 inline Floats abs(Floats x) { return as<Floats>(as<Words>(x) & 0x7FFFFFFF); }
 
 /// Adding this to a float below 2^22 rounds it to the nearest integer, which is left in the low bits.
@@ -87,8 +95,17 @@ inline Words round_to_bf16(Floats x) {
   return (abs(x) <= kInfinity ? rounded : bits | 0x400000) & 0xFFFF0000;  // Rounding could turn a NaN into 0.
 }
 
+#ifdef PLAIT_DOT_INSTRUCTIONS
+inline Halves to_bf16(Floats x) {
+  return as<Halves>(_mm512_maskz_extracti64x4_epi64(0xF, as<__m512i>(pack_bf16(x, x)), 0));
+}
+#else
 inline Halves to_bf16(Floats x) { return convert<Halves>(round_to_bf16(x) >> 16); }
-inline Floats from_bf16(Halves halves) { return as<Floats>(convert<Words>(halves) << 16); }
+#endif
+inline Floats from_bf16(Halves halves) { return as<Floats>(widen(halves) << 16); }
+
+/// The nearest integer from -(top + 1) to top, and for NaN, the lowest.
+inline Floats to_level(Floats x, float top = 127) { return round(min(x > -top - 1 ? x : splat(-top - 1), splat(top))); }
 
 /// Two vectors as bf16 in one register, from which each comes back in one instruction.
 inline Words join_bf16(Floats low, Floats high) { return round_to_bf16(low) >> 16 | round_to_bf16(high); }
@@ -127,6 +144,20 @@ inline float max_lane(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
+/// The largest magnitude in some vectors, or NaN if any value is not finite.
+class Magnitude {
+ public:
+  void take(Floats x) {
+    peaks_ = max(peaks_, abs(x));
+    poison_ += x * 0.0F;
+  }
+  float largest() const { return max_lane(peaks_) + sum_lanes(poison_); }
+
+ private:
+  Floats peaks_{};
+  Floats poison_{};
+};
+
 using Square = std::array<Floats, kLanes>;
 
 /// a₀, b₀, a₁, b₁ and so on, from the first halves of `a` and `b` or from the second.
@@ -134,6 +165,12 @@ template <int kHalf, class Vector>
 [[gnu::always_inline]] inline Vector interleave(Vector a, Vector b) {
   constexpr int kCount = sizeof a / sizeof a[0];
   return shuffle<[](int lane) { return kHalf * kCount / 2 + lane / 2 + lane % 2 * kCount; }>(a, b);
+}
+
+/// The even lanes of `a` and then of `b`, or the odd ones.
+template <int kParity>
+[[gnu::always_inline]] inline Floats deinterleave(Floats a, Floats b) {
+  return shuffle<[](int lane) { return 2 * lane + kParity; }>(a, b);
 }
 
 /// Interleaving the two halves of the rows log₂(lanes) times is a transpose.

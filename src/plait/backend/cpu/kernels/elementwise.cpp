@@ -1,0 +1,115 @@
+// Kernels that treat each element of a caller's tensor on its own.
+
+#include "plait/backend/cpu/kernels/for_rows.h"
+#include "plait/backend/cpu/kernels/kernels.h"
+#include "plait/backend/cpu/kernels/row.h"
+#include "plait/backend/cpu/simd/math.h"
+
+namespace plait::cpu::PLAIT_ISA {
+namespace {
+
+template <class Body>
+void for_each_row(const TensorView& like, const Body& body) {
+  if (like.size() == 0) return;
+  for_row_runs(like.size() / like.width(), like.width(), [&](Interval rows) {
+    RowCursor cursor(like, rows.begin);
+    for (int64_t row = rows.begin; row < rows.end; ++row, cursor.advance()) body(cursor);
+  });
+}
+
+/// A row of a scale or an offset, spread over the row of `x` at the cursor.
+class SharedRow {
+ public:
+  SharedRow(const TensorView& shared, const TensorView& x, const RowCursor& cursor)
+      : sharers_(shared ? x.width() / shared.width() : 1) {
+    int64_t offset = 0;
+    for (int axis = 0; axis < shared.rank - 1; ++axis)
+      offset += cursor[axis] / (x.shape[axis] / shared.shape[axis]) * shared.strides[axis];
+    row_ = row_at(shared, offset);
+  }
+
+  Floats load(int64_t i) const {
+    if (sharers_ == 1) return row_.load(i);
+    if (row_.size == 1 || sharers_ % kLanes == 0) return splat(row_[i / sharers_]);
+    Floats spread{};
+    for (int lane = 0; lane < kLanes && (i + lane) / sharers_ < row_.size; ++lane)
+      spread[lane] = row_[(i + lane) / sharers_];
+    return spread;
+  }
+
+  /// Raises each entry to the largest magnitude that it covers in `x`, over `top`.
+  void cover(const Row& x, float top) const {
+    const auto raised = [](Floats old, Floats wanted) { return (wanted > old) | (wanted != wanted) ? wanted : old; };
+    if (sharers_ == 1)
+      return read_row(x, [&](int64_t i, Floats part) { row_.store(i, raised(row_.load(i), abs(part) / top)); });
+    for (int64_t i = 0; i < row_.size; ++i) {
+      Magnitude magnitude;
+      read_row(x.slice(i * sharers_, sharers_), [&](int64_t, Floats part) { magnitude.take(part); });
+      row_.slice(i, 1).store(0, raised(splat(row_[i]), splat(magnitude.largest() / top)));
+    }
+  }
+
+ private:
+  int64_t sharers_;
+  Row row_;
+};
+
+}  // namespace
+
+void fill(const TensorView& out, float value) {
+  for_each_row(out, [&](const RowCursor& cursor) { cursor(out).fill(value); });
+}
+
+void clamp(const TensorView& x, float limit) {
+  for_each_row(x, [&](const RowCursor& cursor) {
+    const DenseRow<DType::f32> row = cursor(x);
+    for (int64_t i = 0; i < row.size; i += kLanes) row.store(i, max(splat(-limit), min(splat(limit), row.load(i))));
+  });
+}
+
+void quantize(const ops::Quantize& call) {
+  const TensorView& x = call.x;
+  if (call.choose_scale) {
+    fill(call.out.scale, 0);
+    const float top = call.out.values.dtype == DType::int4 ? 7 : 127;
+    // Threads take whole slices along the first axis that share a scale.
+    const int64_t rows = x.size() > 0 ? x.size() / x.width() : 0;
+    const int64_t slices = rows == 0 ? 0 : x.rank > 1 ? call.out.scale.shape[0] : 1;
+    for_rows(slices, x.size() / std::max<int64_t>(slices, 1), [&](int64_t slice) {
+      RowCursor cursor(x, slice * (rows / slices));
+      for (int64_t row = 0; row < rows / slices; ++row, cursor.advance())
+        SharedRow(call.out.scale, x, cursor).cover(cursor(x), top);
+    });
+  }
+  for_each_row(x, [&](const RowCursor& cursor) {
+    const SharedRow scales(call.out.scale, x, cursor);
+    const SharedRow offsets(call.out.offset, x, cursor);
+    const Row out = cursor(call.out.values);
+    read_row(cursor(x), [&](int64_t i, Floats value) {
+      const Floats scale = scales.load(i);
+      out.store(i, scale != 0.0F ? value / scale - offsets.load(i) : Floats{});
+    });
+  });
+}
+
+void activation_backward(const ActivationBackwardArgs& args) {
+  for_each_row(args.z, [&](const RowCursor& cursor) {
+    const Row z = cursor(args.z);
+    const Row up = cursor(args.up);
+    const Row dh = cursor(args.dh);
+    const Row h = cursor(args.h);
+    visit_activation(args.activation, [&](auto activate) {
+      for (int64_t i = 0; i < z.size; i += kLanes) {
+        const Floats x = z.load(i);
+        const Floats dy = dh.load(i);
+        const Floats factor = up ? up.load(i) : splat(1.0F);
+        const Floats y = activate(x);
+        z.store(i, dy * factor * slope_of(args.activation, x));
+        up.store(i, dy * y);
+        h.store(i, y * factor);
+      }
+    });
+  });
+}
+
+}  // namespace plait::cpu::PLAIT_ISA

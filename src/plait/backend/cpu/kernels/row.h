@@ -1,0 +1,182 @@
+#pragma once
+
+// Reading and writing the last axis of a tensor of any type and stride, as vectors of floats.
+
+#include "plait/backend/cpu/simd/vector.h"
+#include "plait/backend/strided_operands.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+/// Lanes past the end read as 0, and are not written. Integer types are written as their nearest level.
+struct Row {
+  std::byte* data = nullptr;
+  DType dtype = DType::f32;
+  int64_t stride = 1;
+  int64_t size = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  bool is_dense() const { return stride == 1 && is_float(dtype); }
+
+  Row slice(int64_t first, int64_t count) const {
+    return {data != nullptr ? data + first * stride * bit_width(dtype) / 8 : nullptr, dtype, stride, count};
+  }
+
+  Floats load(int64_t i) const;
+  void store(int64_t i, Floats x) const;
+  Floats load(int64_t i, int64_t count) const { return slice(0, i + count).load(i); }
+  void store(int64_t i, int64_t count, Floats x) const { slice(0, i + count).store(i, x); }
+  float operator[](int64_t i) const {
+    if (dtype == DType::f32 && i < size) return reinterpret_cast<const float*>(data)[i * stride];
+    return slice(i, 1).load(0)[0];
+  }
+  void fill(float value) const;
+  void fetch_start() const {
+    for (int line = 0; data != nullptr && line < 4; ++line) fetch_line(data + line * kCacheLine);
+  }
+};
+
+/// A dense row whose type is known, for the loops that run at the speed of memory.
+template <DType kDtype>
+struct DenseRow {
+  static constexpr int64_t kBytes = bit_width(kDtype) / 8;
+
+  DenseRow(const Row& row) : data(row.data), size(row.size) {}
+
+  [[gnu::always_inline]] Floats load(int64_t i) const { return load(i, size - i); }
+  [[gnu::always_inline]] void store(int64_t i, Floats x) const { store(i, size - i, x); }
+
+  // With a constant count, these have no branch.
+  [[gnu::always_inline]] Floats load(int64_t i, int64_t count) const {
+    return load_as_floats(data + i * kBytes, kDtype, count);
+  }
+  [[gnu::always_inline]] void store(int64_t i, int64_t count, Floats x) const {
+    if constexpr (kDtype == DType::f32) {
+      store_some(data + i * kBytes, count, x);
+    } else {
+      store_some(data + i * kBytes, count, kDtype == DType::bf16 ? to_bf16(x) : to_f16(x));
+    }
+  }
+
+  std::byte* data;
+  int64_t size;
+};
+
+/// Calls `visitor.operator()<Type>()` with the quickest type that can stand for rows like this one.
+template <class Visitor>
+[[gnu::always_inline]] inline void visit_row_type(const Row& row, const Visitor& visitor) {
+  if (!row.is_dense()) return visitor.template operator()<Row>();
+  if (row.dtype == DType::f32) return visitor.template operator()<DenseRow<DType::f32>>();
+  if (row.dtype == DType::bf16) return visitor.template operator()<DenseRow<DType::bf16>>();
+  visitor.template operator()<DenseRow<DType::f16>>();
+}
+
+/// Calls `body(i, count)` for each vector of `size` lanes. The count is a constant for all but the tail.
+template <class Body>
+[[gnu::always_inline]] inline void for_lanes(int64_t size, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, int64_t{kLanes});
+  if (i < size) body(i, size - i);
+}
+
+/// Calls `visit(i, vector)` along a row.
+template <class Visit>
+[[gnu::always_inline]] inline void read_row(const Row& row, const Visit& visit) {
+  visit_row_type(row, [&]<class Typed>() {
+    const Typed typed = row;
+    for (int64_t i = 0; i < typed.size; i += kLanes) visit(i, typed.load(i));
+  });
+}
+
+/// Sets each vector of a row to `value(i)`.
+template <class Value>
+[[gnu::always_inline]] inline void write_row(const Row& row, const Value& value) {
+  visit_row_type(row, [&]<class Typed>() {
+    const Typed typed = row;
+    for (int64_t i = 0; i < typed.size; i += kLanes) typed.store(i, value(i));
+  });
+}
+
+/// Copies a short row, and asks for as much of the next one.
+[[gnu::always_inline]] inline void copy_bytes(std::byte* out, const std::byte* source, int64_t bytes,
+                                              const std::byte* next) {
+  int64_t i = 0;
+  for (; i + int64_t{sizeof(Words)} <= bytes; i += sizeof(Words)) {
+    if (i % kCacheLine == 0) fetch_line(next + i);
+    store(out + i, load<Words>(source + i));
+  }
+  if (i < bytes) std::memcpy(out + i, source + i, bytes - i);
+}
+
+/// Converts between float types. Within one, it keeps every bit.
+void copy_row(const Row& source, const Row& out);
+
+/// Σ a·b over the length of `a`.
+float dot(const Row& a, const Row& b);
+
+/// The row that starts this many elements into a tensor. An absent tensor has absent rows.
+inline Row row_at(const TensorView& tensor, int64_t offset) {
+  if (!tensor) return {};
+  return {tensor.address_at(offset), tensor.dtype, tensor.strides[tensor.rank - 1], tensor.width()};
+}
+
+/// The row under these leading indices.
+inline Row row_of(const TensorView& tensor, int64_t i = 0, int64_t j = 0, int64_t k = 0) {
+  return row_at(tensor, i * tensor.strides[0] + j * tensor.strides[1] + k * tensor.strides[2]);
+}
+
+/// A row of a tensor that may be quantised.
+struct Line {
+  Row values;
+  Row scale;
+  Row offset;
+
+  Floats load(int64_t i) const;
+};
+
+inline Line line_of(const ops::Quantized& tensor, int64_t i = 0, int64_t j = 0, int64_t k = 0) {
+  return {row_of(tensor.values, i, j, k), row_of(tensor.scale, i, j, k), row_of(tensor.offset, i, j, k)};
+}
+
+inline bool is_dense(const ops::Quantized& tensor) {
+  return row_of(tensor.values).is_dense() && !tensor.scale && !tensor.offset;
+}
+
+/// y·scale + offset, for a row of a `StaticQuant`, if there is one.
+inline Floats requantise(Floats y, const Row& scale, const Row& offset, int64_t i) {
+  if (scale) y *= scale.load(i);
+  return offset ? y + offset.load(i) : y;
+}
+
+/// Steps through the indices of all axes of a shape but the last, in order.
+class RowCursor {
+ public:
+  RowCursor(const TensorView& like, int64_t row) : like_(like) {
+    for (int axis = like.rank - 2; axis >= 0; row /= like.shape[axis--]) index_[axis] = row % like.shape[axis];
+  }
+
+  int64_t operator[](int axis) const { return index_[axis]; }
+
+  int64_t offset_in(const TensorView& tensor) const {
+    int64_t offset = 0;
+    for (int axis = 0; axis < like_.rank - 1; ++axis) offset += index_[axis] * tensor.strides[axis];
+    return offset;
+  }
+
+  Row operator()(const TensorView& tensor) const { return row_at(tensor, offset_in(tensor)); }
+
+  /// How many rows are left before an index other than the last changes, and how far apart these lie in a tensor.
+  int64_t run() const { return like_.rank > 1 ? like_.shape[like_.rank - 2] - index_[like_.rank - 2] : 1; }
+  int64_t run_stride(const TensorView& tensor) const { return like_.rank > 1 ? tensor.strides[like_.rank - 2] : 0; }
+
+  /// By at most `run()` rows.
+  void advance(int64_t rows = 1) {
+    if (like_.rank > 1) index_[like_.rank - 2] += rows - 1;
+    for (int axis = like_.rank - 2; axis >= 0 && ++index_[axis] == like_.shape[axis]; --axis) index_[axis] = 0;
+  }
+
+ private:
+  const TensorView& like_;
+  std::array<int64_t, TensorView::kMaxRank> index_{};
+};
+
+}  // namespace plait::cpu::PLAIT_ISA

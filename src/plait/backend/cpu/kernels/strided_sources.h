@@ -1,0 +1,149 @@
+#pragma once
+
+// The rows of a caller's attention tensors, as sources for patches.h.
+
+#include "plait/backend/cpu/kernels/attention.h"
+#include "plait/backend/cpu/kernels/patches.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+/// Up to a block's worth of rows, each from anywhere in tensors [B, S, H, channels] of one type.
+class GatheredRows {
+ public:
+  explicit GatheredRows(const ops::Quantized& like)
+      : dense(is_dense(like)), dtype(like.values.dtype), width(like.values.width()) {}
+
+  /// `count` places from this one on.
+  void add(const ops::Quantized& tensor, int64_t batch, int64_t place, int64_t head, int64_t count = 1) {
+    const std::byte* address = tensor.values.address(batch, place, head);
+    const int64_t step = tensor.values.strides[1] * bit_width(dtype) / 8;
+    const int64_t first = std::exchange(rows, rows + count);
+    for (int64_t i = 0; i < count; ++i) addresses_[first + i] = address + i * step;
+    for (int64_t i = 0; (!dense || count == 1) && i < count; ++i)
+      origins_[first + i] = {&tensor, batch, place + i, head};
+  }
+
+  /// Moves dense rows side by side into `memory`, and asks for `later` ones meanwhile. Rows a multiple of 1 KiB apart,
+  /// as those of one head often are, would evict each other from L1 if they were read in columns.
+  void gather(std::byte* memory, const GatheredRows& later) {
+    const int64_t bytes = width * bit_width(dtype) / 8;
+    for (int64_t row = 0; row < kBlock; ++row, memory += round_up(bytes, kCacheLine)) {
+      if (dense && row < rows) {
+        const std::byte* source = std::exchange(addresses_[row], memory);
+        const bool alike = row < later.rows && later.width == width;
+        copy_bytes(memory, source, bytes, alike ? later.addresses_[row] : source);
+        if (alike) continue;
+      }
+      if (row < later.rows) later.fetch(row);
+    }
+  }
+
+  /// A row of zeros.
+  void add_nothing() {
+    dense = false;
+    origins_[rows++].tensor = nullptr;
+  }
+
+  const std::byte* address(int64_t row) const { return addresses_[row]; }
+
+  Line line(int64_t row) const {
+    const Origin& origin = origins_[row];
+    return origin.tensor != nullptr ? line_of(*origin.tensor, origin.batch, origin.place, origin.head) : Line{};
+  }
+
+  void fetch(int64_t row) const {
+    const std::byte* end = addresses_[row] + width * bit_width(dtype) / 8;
+    for (const std::byte* line = addresses_[row]; line < end; line += kCacheLine) fetch_line(line);
+  }
+
+  void fetch() const {
+    for (int64_t row = 0; row < rows; ++row) fetch(row);
+  }
+
+  bool dense;
+  DType dtype;
+  int64_t width;
+  int64_t rows = 0;
+
+ private:
+  struct Origin {
+    const ops::Quantized* tensor;
+    int64_t batch;
+    int64_t place;
+    int64_t head;
+  };
+
+  std::array<const std::byte*, kBlock> addresses_;
+  std::array<Origin, kBlock> origins_;
+};
+
+/// The keys, or the values, that one head of one sequence reads: the shared ones, and then its own.
+class KeySource {
+ public:
+  KeySource(const StridedAttentionArgs& args, const ops::Quantized& shared, const ops::Quantized& own, int64_t batch,
+            int64_t head)
+      : shared_(shared),
+        own_(own),
+        table_(args.call.block_table),
+        places_(args.sequences[batch].keys),
+        batch_(batch),
+        head_(head) {}
+
+  GatheredRows page(int64_t page) const {
+    GatheredRows rows(own_);
+    const int64_t shared = shared_.values.shape[1];
+    const Interval keys = overlap(keys_of({page, page + 1}), {0, shared + places_.size()});
+    int64_t key = keys.begin;
+    if (key < shared) rows.dense = rows.dense && is_dense(shared_);
+    for (; key < std::min(shared, keys.end); ++key) rows.add(shared_, 0, key, head_);
+    while (key < keys.end) {
+      // A run of neighbours in memory.
+      const int64_t place = places_.begin + key - shared;
+      const int64_t page_size = own_.values.shape[1];
+      const int64_t outer = table_ ? index_of(table_, batch_, place / page_size) : batch_;
+      const int64_t count = std::min(page_size - place % page_size, keys.end - key);
+      rows.add(own_, outer, place % page_size, head_, count);
+      key += count;
+    }
+    return rows;
+  }
+
+ private:
+  const ops::Quantized& shared_;
+  const ops::Quantized& own_;
+  const TensorView& table_;
+  Interval places_;
+  int64_t batch_;
+  int64_t head_;
+};
+
+/// Room for `GatheredRows::gather`.
+struct alignas(kCacheLine) PageCopy : std::array<std::byte, kPageTokens * ops::Attention::kMaxHeadDim * sizeof(float)> {
+};
+
+/// Packs a page as panels that map channels to positions.
+template <class Format>
+void pack_by_position(typename Format::Block* panels, const GatheredRows& page) {
+  const int64_t blocks = ceil_div(page.width, kBlock);
+  for (int half = 0; half < kPageTokens / kLanes; ++half) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      pack_across<Format>(panels[half / 2 * blocks + block], half % 2, page, {half * kLanes, block * kBlock});
+    }
+  }
+}
+
+/// Packs a page as blocks that map positions to channels, one for each panel, `stride` apart.
+template <class Format>
+void pack_by_channel(typename Format::Block* panels, int64_t stride, const GatheredRows& page) {
+  for (int half = 0; half < round_up(page.width, kBlock) / kLanes; ++half) {
+    pack_along<Format>(panels[half / 2 * stride], half % 2, page, {0, half * kLanes});
+  }
+}
+
+/// Prepares a tile's inputs from the first `count` rows, laid out [block][row].
+template <class Format>
+void prepare_tile(typename Format::Input* inputs, int64_t count, const GatheredRows& rows) {
+  for (int64_t k = 0; k < rows.width; k += kBlock, inputs += count) prepare_along<Format>(inputs, count, rows, {0, k});
+}
+
+}  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,44 @@
+#pragma once
+
+// What the operators' descriptions share. docs/operators.md defines each operator.
+//
+// Tensors may have any strides. Floats are f32, bf16 or f16, and indices int32 or int64. A tensor that is left as it is
+// by default is absent. Outputs belong to the caller, and must not overlap each other or, unless stated, an input.
+
+#include <cstdint>
+
+#include "plait/core/tensor.h"
+
+namespace plait {
+
+enum class Activation : uint8_t { none, relu, silu, gelu, gelu_tanh, fast_gelu };
+
+namespace ops {
+
+/// int8 or int4 values that stand for (values + offset)·scale. A plain tensor converts to one with neither.
+struct Quantized {
+  Quantized(const TensorView& values = {}, const TensorView& scale = {}, const TensorView& offset = {})
+      : values(values), scale(scale), offset(offset) {}
+
+  TensorView values;
+  TensorView scale;
+  TensorView offset;
+};
+
+/// Turns a result y into the int8 nearest to y·scale + offset.
+struct StaticQuant {
+  TensorView scale;
+  TensorView offset;
+};
+
+/// Writes `out.values`, the levels nearest to x / scale - offset. Along each axis, the extent of the scale and the
+/// offset divides that of x, and neighbours share them.
+struct Quantize {
+  TensorView x;
+  Quantized out;
+  /// First write `out.scale`, in f32, such that the largest magnitude under each becomes the top level.
+  bool choose_scale = false;
+};
+
+}  // namespace ops
+}  // namespace plait

@@ -1,0 +1,74 @@
+#pragma once
+
+// What the operators' kernels take, where that differs from what their callers give.
+
+#include <cstdint>
+#include <cstring>
+#include <span>
+
+#include "plait/backend/operators/attention.h"
+#include "plait/backend/operators/matmul.h"
+#include "plait/backend/operators/rope.h"
+#include "plait/backend/operators/routing.h"
+#include "plait/core/integers.h"
+
+namespace plait {
+
+/// An element of an int32 or int64 tensor in host memory, this many elements from its start.
+inline int64_t index_at(const TensorView& indices, int64_t offset) {
+  if (indices.dtype == DType::int32) return static_cast<const int32_t*>(indices.data)[offset];
+  return static_cast<const int64_t*>(indices.data)[offset];
+}
+
+inline int64_t index_of(const TensorView& indices, int64_t i, int64_t j = 0) {
+  return index_at(indices, i * indices.strides[0] + j * indices.strides[1]);
+}
+
+/// One sequence of a call to attention. Places count along the second axis of q, or of k and v.
+struct StridedSequence {
+  Interval query_places;  // Those whose outputs are its to write, padding included.
+  Interval key_places;
+  Interval queries;  // The live places.
+  Interval keys;
+  // Query i sees keys [i + visible.begin, i + visible.end), and the first `prefix`, counting the shared ones.
+  Interval visible;
+  int64_t prefix = 0;
+  int64_t alibi_shift = 0;  // The distance from query i to key j is |i + alibi_shift - j|.
+};
+
+/// Every tensor of `call` has a first axis of B here, even if packed or shared, unless it is paged. Its lengths, starts
+/// and windows are in `sequences`.
+struct StridedAttentionArgs {
+  ops::Attention call;
+  float scale = 1;
+  std::span<const StridedSequence> sequences;
+};
+
+/// Weights [K, N] and their bias [1, N]. Scales and offsets have N columns, and a row for each `block` rows.
+struct Projection {
+  ops::Quantized w;
+  int64_t block = 1;
+  TensorView bias;
+};
+
+/// out = quant(activation(x·linear.w + linear.bias)), or with `up`, quant(activation(the same) * (x·up.w + up.bias)).
+struct Product {
+  ops::Quantized x;  // [M, K]
+  Projection linear;
+  Projection up;
+  Activation activation = Activation::none;
+  bool exact = false;      // Sum integers, and scale afterwards.
+  ops::StaticQuant quant;  // [1, N]
+  TensorView out;          // [M, N]
+};
+
+/// For h = activation(z) * up, or without `up`, h = activation(z): turns z and up into their gradients, and dh into h.
+struct ActivationBackwardArgs {
+  Activation activation = Activation::none;
+  TensorView z;
+  TensorView up;
+  TensorView dh;
+  TensorView h;  // Optional. May be dh.
+};
+
+}  // namespace plait

@@ -1,0 +1,160 @@
+#include "plait/ops/checker.h"
+
+#include <cstdlib>
+#include <numeric>
+
+#include "plait/core/system.h"
+#include "plait/core/threads.h"
+
+namespace plait::ops {
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) { return out << '[' << join(shape.axes()) << ']'; }
+
+Argument::Argument(std::string_view operation, std::string_view name, const TensorView& tensor, std::string_view part)
+    : operation_(operation), name_(name), part_(part), tensor_(tensor) {
+  expect(tensor.device == Device::cpu, "be on the CPU, got a tensor on a GPU");
+  expect(tensor.rank <= TensorView::kMaxRank, "have at most ", TensorView::kMaxRank, " axes, got ", tensor.rank);
+  const Shape shape(tensor);
+  expect(std::ranges::all_of(shape.axes(), [](int64_t extent) { return extent >= 0; }), "have no negative extent, got ",
+         shape);
+}
+
+const Argument& Argument::given() const {
+  require(static_cast<bool>(tensor_), operation_, ": ", name_, part_, " is needed");
+  return *this;
+}
+
+const Argument& Argument::floats() const {
+  return expect<InvalidType>(is_float(tensor_.dtype), "be f32, bf16 or f16, got ", tensor_.dtype);
+}
+
+const Argument& Argument::indices() const {
+  return expect<InvalidType>(tensor_.dtype == DType::int32 || tensor_.dtype == DType::int64, "be int32 or int64, got ",
+                             tensor_.dtype);
+}
+
+const Argument& Argument::of_type(DType dtype) const {
+  return expect<InvalidType>(tensor_.dtype == dtype, "be ", dtype, ", got ", tensor_.dtype);
+}
+
+const Argument& Argument::of_rank(int rank, std::string_view axes) const {
+  return expect(tensor_.rank == rank, "be ", axes, ", got shape ", Shape(tensor_));
+}
+
+const Argument& Argument::of_shape(const Shape& shape) const {
+  return expect(Shape(tensor_) == shape, "have shape ", shape, ", got ", Shape(tensor_));
+}
+
+const Argument& Argument::writable() const {
+  // Each axis must step over all that the axes with shorter strides cover.
+  for (int axis = 0; tensor_.size() > 0 && axis < tensor_.rank; ++axis) {
+    const int64_t stride = std::abs(tensor_.strides[axis]);
+    int64_t covered = 0;
+    for (int other = 0; other < tensor_.rank; ++other) {
+      const int64_t other_stride = std::abs(tensor_.strides[other]);
+      if (other != axis && other_stride <= stride) covered += (tensor_.shape[other] - 1) * other_stride;
+    }
+    expect(tensor_.shape[axis] == 1 || stride > covered, "not overlap itself, got a stride of ", stride, " on axis ",
+           axis, " of shape ", Shape(tensor_));
+  }
+  return *this;
+}
+
+const Argument& Argument::within(Interval range) const {
+  indices();
+  const int last = std::max(tensor_.rank - 1, 0);
+  Shape place(tensor_);
+  place.extents = {};
+  for (int64_t done = 0, size = tensor_.size(); done < size; done += tensor_.width()) {
+    const int64_t row =
+        std::inner_product(place.extents.begin(), place.extents.begin() + last, tensor_.strides.begin(), int64_t{0});
+    for (int64_t i = 0; i < tensor_.width(); ++i) {
+      const int64_t value = index_at(tensor_, row + i * tensor_.strides[last]);
+      if (value < range.begin || value >= range.end)
+        expect(false, "be from ", range.begin, " to ", range.end - 1, ", got ", value, " at ", place.with_width(i));
+    }
+    for (int axis = last - 1; axis >= 0 && ++place.extents[axis] == tensor_.shape[axis]; --axis)
+      place.extents[axis] = 0;
+  }
+  return *this;
+}
+
+const Argument& Argument::ascending() const {
+  for (int64_t i = 1; i < tensor_.shape[0]; ++i) {
+    expect(index_of(tensor_, i - 1) <= index_of(tensor_, i), "not decrease, got ", index_of(tensor_, i), " after ",
+           index_of(tensor_, i - 1), " at [", i, ']');
+  }
+  return *this;
+}
+
+TensorView Argument::broadcast(const Shape& shape) const {
+  if (!tensor_) return {};
+  TensorView view{.data = tensor_.data,
+                  .dtype = tensor_.dtype,
+                  .device = tensor_.device,
+                  .rank = shape.rank,
+                  .shape = shape.extents};
+  for (int own = 0; own < tensor_.rank; ++own) {
+    const int axis = own + shape.rank - tensor_.rank;
+    if (tensor_.shape[own] == 1) continue;
+    expect(axis >= 0 && tensor_.shape[own] == shape.extents[axis], "broadcast to ", shape, ", got shape ",
+           Shape(tensor_));
+    view.strides[axis] = tensor_.strides[own];
+  }
+  return view;
+}
+
+void Checker::quantized(std::string_view name, const Quantized& tensor) const {
+  const TensorView& values = tensor.values;
+  const Argument argument = (*this)(name, values);
+  if (values.dtype != DType::int8 && values.dtype != DType::int4) {
+    argument.floats().expect<InvalidType>(!tensor.scale && !tensor.offset, "be int8 or int4 to have a scale, got ",
+                                          values.dtype);
+  }
+  for (int axis = 0; values.dtype == DType::int4 && values.size() > 0 && axis < values.rank; ++axis) {
+    const bool whole =
+        axis + 1 < values.rank ? values.strides[axis] % 2 == 0 : values.strides[axis] == 1 && values.width() % 2 == 0;
+    argument.expect(whole, "have rows of whole, neighbouring bytes, as int4; got shape ", Shape(values));
+  }
+  (*this)(name, tensor.scale, "'s scale").floats();
+  const Argument offset = (*this)(name, tensor.offset, "'s offset");
+  if (tensor.offset.dtype != DType::int8 && tensor.offset.dtype != DType::int32) offset.floats();
+}
+
+Quantized Checker::broadcast(std::string_view name, const Quantized& tensor) const {
+  quantized(name, tensor);
+  return {tensor.values, (*this)(name, tensor.scale, "'s scale").broadcast(tensor.values),
+          (*this)(name, tensor.offset, "'s offset").broadcast(tensor.values)};
+}
+
+void Checker::requantised(const StaticQuant& quant, const TensorView& out) const {
+  if (quant.offset) (*this)("quant", quant.scale, "'s scale").given();
+  (*this)("quant", quant.scale, "'s scale").floats();
+  (*this)("quant", quant.offset, "'s offset").floats();
+  quant.scale ? (*this)("out", out).of_type(DType::int8) : (*this)("out", out).floats();
+}
+
+std::vector<Interval> Checker::groups(const Groups& groups, int64_t total) const {
+  that(static_cast<bool>(groups.counts) != static_cast<bool>(groups.ends), "give either counts or ends");
+  (*this)("counts", groups.counts).of_rank(1, "[G]").within({0, total + 1});
+  (*this)("ends", groups.ends).of_rank(1, "[G]").within({0, total + 1}).ascending();
+  std::vector<Interval> parts(groups.counts.size() + groups.ends.size());
+  int64_t end = 0;
+  for (int64_t group = 0; group < std::ssize(parts); ++group) {
+    parts[group] = {end, groups.ends ? index_of(groups.ends, group) : end + index_of(groups.counts, group)};
+    end = parts[group].end;
+  }
+  that(end <= total, "counts must add up to at most ", total, ", got ", end);
+  return parts;
+}
+
+void launch(Stream stream, double elements, FunctionRef<void(const Backend&)> body) {
+  constexpr double kElementsPerThread = 32768;
+  require(0 <= stream.threads && stream.threads <= kMaxThreads, "threads must be from 0 to ", kMaxThreads, ", got ",
+          stream.threads);
+  const double most = stream.threads > 0 ? stream.threads : default_threads();
+  const Backend& backend = find_backend("cpu");
+  backend.run({static_cast<int>(std::clamp(elements / kElementsPerThread, 1.0, most))}, [&] { body(backend); });
+}
+
+}  // namespace plait::ops

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <initializer_list>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "plait/backend/backend.h"
+#include "plait/core/check.h"
+
+namespace plait::ops {
+
+/// Prints as "[2, 3]".
+class Shape {
+ public:
+  Shape(std::initializer_list<int64_t> extents) : rank(static_cast<int>(extents.size())) {
+    std::ranges::copy(extents, this->extents.begin());
+  }
+  Shape(const TensorView& tensor) : rank(tensor.rank), extents(tensor.shape) {}
+
+  Shape with_width(int64_t width) const {
+    Shape shape = *this;
+    shape.extents[rank - 1] = width;
+    return shape;
+  }
+
+  std::span<const int64_t> axes() const { return std::span(extents).first(rank); }
+  bool operator==(const Shape& other) const { return std::ranges::equal(axes(), other.axes()); }
+
+  int rank;
+  std::array<int64_t, TensorView::kMaxRank> extents{};
+};
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+
+/// An argument, with checks that name it when they fail. Those of an absent one pass, but for `given`.
+class Argument {
+ public:
+  Argument(std::string_view operation, std::string_view name, const TensorView& tensor, std::string_view part = "");
+
+  template <class Failure = InvalidArgument, class... Parts>
+  const Argument& expect(bool holds, const Parts&... parts) const {
+    require<Failure>(holds || !tensor_, operation_, ": ", name_, part_, " must ", parts...);
+    return *this;
+  }
+
+  const Argument& given() const;
+  const Argument& floats() const;
+  const Argument& indices() const;
+  const Argument& of_type(DType dtype) const;
+  /// `axes` is for the message, as in "[T, H]".
+  const Argument& of_rank(int rank, std::string_view axes) const;
+  const Argument& of_shape(const Shape& shape) const;
+  /// No two of its elements share memory.
+  const Argument& writable() const;
+  /// It holds indices, all in this range.
+  const Argument& within(Interval range) const;
+  const Argument& ascending() const;
+
+  /// Axes of extent 1, and new ones in front, get a stride of 0.
+  TensorView broadcast(const Shape& shape) const;
+
+ private:
+  std::string_view operation_;
+  std::string_view name_;
+  std::string_view part_;
+  const TensorView& tensor_;
+};
+
+class Checker {
+ public:
+  explicit Checker(std::string_view operation) : operation_(operation) {}
+
+  Argument operator()(std::string_view name, const TensorView& tensor, std::string_view part = "") const {
+    return {operation_, name, tensor, part};
+  }
+
+  template <class... Parts>
+  void that(bool holds, const Parts&... parts) const {
+    require(holds, operation_, ": ", parts...);
+  }
+
+  /// A float tensor to write, if it is there.
+  void output(std::string_view name, const TensorView& tensor, const Shape& shape) const {
+    (*this)(name, tensor).floats().of_shape(shape).writable();
+  }
+
+  /// Floats, or int8 or int4 with any scale and offset.
+  void quantized(std::string_view name, const Quantized& tensor) const;
+  /// The same, with scale and offset broadcast to the values.
+  Quantized broadcast(std::string_view name, const Quantized& tensor) const;
+  /// Checks that `out` is int8 if there is a scale, and otherwise a float type.
+  void requantised(const StaticQuant& quant, const TensorView& out) const;
+  /// Each group's part of [0, total).
+  std::vector<Interval> groups(const Groups& groups, int64_t total) const;
+
+ private:
+  std::string_view operation_;
+};
+
+/// The same change to values, scale and offset.
+template <class Change>
+Quantized change_each(const Quantized& tensor, const Change& change) {
+  const auto changed = [&](const TensorView& part) { return part ? change(part) : part; };
+  return {changed(tensor.values), changed(tensor.scale), changed(tensor.offset)};
+}
+
+/// Calls `body` on the back end, with no more threads than so many elements read or written are worth waking.
+void launch(Stream stream, double elements, FunctionRef<void(const Backend&)> body);
+
+}  // namespace plait::ops
