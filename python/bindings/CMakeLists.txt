@@ -3,7 +3,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP backend.cpp core.cpp generate.cpp module.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP arguments.cpp backend.cpp core.cpp generate.cpp module.cpp ops.cpp)
 plait_link_objects(_native)
 target_compile_definitions(_native PRIVATE
   PLAIT_VERSION="${PROJECT_VERSION}" PLAIT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

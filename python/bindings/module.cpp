@@ -7,5 +7,6 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   plait::python::bind_core(module);
   plait::python::bind_backend(module);
+  plait::python::bind_ops(module);
   plait::python::bind_generate(module);
 }

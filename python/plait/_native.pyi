@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Literal, TypedDict, type_check_only
 
 __version__: str
+ops: ModuleType
 
 class Error(Exception): ...
 class CheckpointError(Error): ...

@@ -1,0 +1,97 @@
+#include "arguments.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string_view.h>
+
+#include "plait/core/check.h"
+
+namespace plait::python {
+namespace {
+
+std::string class_name(nb::handle value) { return nb::inst_name(value).c_str(); }
+
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  constexpr std::array kKnown{std::pair(Code::Float, DType::f32),   std::pair(Code::Bfloat, DType::bf16),
+                              std::pair(Code::Float, DType::f16),   std::pair(Code::Int, DType::int8),
+                              std::pair(Code::Int, DType::int32),   std::pair(Code::Int, DType::int64),
+                              std::pair(Code::Bool, DType::boolean)};
+  for (const auto& [code, known] : kKnown) {
+    if (dtype.code == static_cast<uint8_t>(code) && dtype.bits == bit_width(known)) return known;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+nb::handle Arguments::find(const char* name) const {
+  const nb::handle value = PyDict_GetItemString(values_.ptr(), name);
+  return value && !value.is_none() ? value : nb::handle();
+}
+
+TensorView Arguments::tensor(const char* name, bool may_be_int4) {
+  const nb::handle value = find(name);
+  if (!value) return {};
+  const auto describe = [&](const char* attribute) {
+    return std::string(nb::str(nb::handle(nb::getattr(value, attribute))).c_str());
+  };
+  const nb::object& capsule = capsules_.emplace_back(nb::steal(PyObject_CallOneArg(to_dlpack_.ptr(), value.ptr())));
+  if (!capsule) {
+    const nb::python_error error;
+    require<InvalidType>(nb::hasattr(value, "layout"), name, " must be a tensor, got ", class_name(value));
+    fail(name, " must be a dense tensor on the CPU, got a ", describe("layout"), " one on ", describe("device"));
+  }
+  const auto* shared = static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (shared == nullptr) throw nb::python_error();
+  if (shared->device.device_type != nb::device::cpu::value)
+    fail(name, " must be on the CPU, got a tensor on ", describe("device"));
+  require(shared->ndim <= TensorView::kMaxRank, name, " must have at most ", TensorView::kMaxRank, " axes, got ",
+          shared->ndim);
+  const bool pairs = may_be_int4 && shared->dtype == nb::dtype<uint8_t>();
+  const auto dtype = pairs ? DType::int4 : dtype_of(shared->dtype);
+  if (!dtype) fail<InvalidType>(name, " has a type that no operator takes: ", describe("dtype"));
+
+  TensorView view{.data = static_cast<std::byte*>(shared->data) + shared->byte_offset,
+                  .dtype = *dtype,
+                  .rank = std::max(shared->ndim, 1),
+                  .shape = {1}};
+  for (int64_t axis = shared->ndim - 1, dense = 1; axis >= 0; dense *= view.shape[axis--]) {
+    view.shape[axis] = shared->shape[axis];
+    view.strides[axis] = shared->strides != nullptr && view.shape[axis] > 1 ? shared->strides[axis] : dense;
+  }
+  for (int axis = 0; pairs && axis < view.rank; ++axis) (axis + 1 < view.rank ? view.strides : view.shape)[axis] *= 2;
+  if (view.data == nullptr && view.size() > 0)
+    fail(name, " must hold its elements in memory, got a ", class_name(value), " that does not");
+  return view;
+}
+
+ops::Quantized Arguments::quantized(const char* name) {
+  const std::string base = name;
+  const TensorView scale = (*this)[(base + "_scale").c_str()];
+  return {tensor(name, static_cast<bool>(scale)), scale, (*this)[(base + "_offset").c_str()]};
+}
+
+size_t Arguments::place_among(const char* name, std::initializer_list<std::string_view> names) const {
+  const auto given = value_or(name, *names.begin());
+  const auto* found = std::ranges::find(names, given);
+  if (found == names.end()) fail(name, " must be one of ", join(names), "; got \"", given, '"');
+  return found - names.begin();
+}
+
+template <class T>
+T Arguments::convert(const char* name, nb::handle value) {
+  const char* wanted = std::is_same_v<T, bool>       ? "True or False"
+                       : std::is_integral_v<T>       ? "a 64-bit integer"
+                       : std::is_floating_point_v<T> ? "a number"
+                                                     : "a string";
+  T result{};
+  if (!nb::try_cast(value, result)) fail<InvalidType>(name, " must be ", wanted, ", got ", nb::repr(value).c_str());
+  return result;
+}
+
+template bool Arguments::convert(const char*, nb::handle);
+template int64_t Arguments::convert(const char*, nb::handle);
+template float Arguments::convert(const char*, nb::handle);
+template std::string_view Arguments::convert(const char*, nb::handle);
+
+}  // namespace plait::python

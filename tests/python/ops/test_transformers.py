@@ -1,0 +1,115 @@
+"""transformers' models on Plait's attention and experts, against their own eager code."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+import plait.transformers  # noqa: F401
+from checkpoints import ENCODER_DECODERS, MIXTURES, random_ids, write_model
+
+IDS = torch.tensor([random_ids(40), random_ids(40, seed=1)])
+PADDED = torch.stack([torch.arange(40) >= 7, torch.arange(40) < 29])
+MODELS = [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 9})]
+
+
+def load(folder, family, **implementations):
+    factory = AutoModelForSeq2SeqLM if family in ENCODER_DECODERS else AutoModelForCausalLM
+    return factory.from_pretrained(folder, **implementations)
+
+
+def logits_and_gradients(model, live, **inputs):
+    logits = model(IDS, **inputs).logits[live]
+    return [
+        logits,
+        *torch.autograd.grad(
+            logits.logsumexp(-1).sum(),
+            [each for each in model.parameters() if each.requires_grad],
+            materialize_grads=True,
+        ),
+    ]
+
+
+def assert_close(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-5
+
+
+@pytest.mark.parametrize(("family", "config"), [*MODELS, ("t5", {}), ("bart", {})])
+@pytest.mark.parametrize("padded", [False, True])
+def test_training_and_generating(tmp_path, family, config, padded):
+    write_model(tmp_path, family, pad_token_id=0, **config)
+    ours, theirs = (load(tmp_path, family, attn_implementation=name) for name in ("plait", "eager"))
+    live = PADDED | (not padded)
+    inputs = {"attention_mask": live.long()} | (
+        {"decoder_input_ids": IDS.flip(1)} if family in ENCODER_DECODERS else {}
+    )
+    assert_close(*(logits_and_gradients(model, live, **inputs) for model in (ours, theirs)))
+    for cache in ("dynamic", "static"):
+        options = {"attention_mask": live[:1].expand(2, -1).long(), "max_new_tokens": 5, "cache_implementation": cache}
+        assert torch.equal(ours.generate(IDS, **options), theirs.generate(IDS, **options))
+
+
+@pytest.mark.parametrize(("family", "config"), MODELS)
+@pytest.mark.parametrize("how", ["no cache", "a cache", "a mask of ones", "padding", "offsets"])
+def test_packed_documents_never_see_each_other(tmp_path, family, config, how):
+    write_model(tmp_path, family, **config)
+    ours, theirs = (load(tmp_path, family, attn_implementation=name) for name in ("plait", "eager"))
+    lengths = [[12, 1, 27], [25, 15]]
+    inputs = {
+        "position_ids": torch.stack([torch.cat([*map(torch.arange, row)]) for row in lengths]),
+        "use_cache": how != "no cache",
+    }
+    live = torch.arange(40).expand(2, -1) < (35 if how == "padding" else 40)
+    if how in ("a mask of ones", "padding"):
+        inputs["attention_mask"] = live.long()
+    if how == "offsets":
+        inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.tensor([0, 12, 13, 40, 65, 80])
+    alone = [
+        theirs(document[None]).logits[0] for ids, row in zip(IDS, lengths, strict=True) for document in ids.split(row)
+    ]
+    assert_close([ours(IDS, **inputs).logits[live]], [torch.cat(alone)[live.flatten()]])
+
+
+def test_an_encoder_with_padding():
+    config = AutoConfig.for_model(
+        "bert",
+        vocab_size=400,
+        hidden_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=30,
+        initializer_range=0.3,
+    )
+    model, outputs = AutoModel.from_config(config).eval(), []
+    for name in ("plait", "eager"):
+        model.set_attn_implementation(name)
+        outputs.append([model(IDS, attention_mask=PADDED).last_hidden_state[PADDED]])
+    assert_close(*outputs)
+
+
+@pytest.mark.parametrize("family", [*MIXTURES, "gpt_oss"])
+def test_experts_keep_their_parameters(tmp_path, family):
+    write_model(tmp_path, family, **({"num_local_experts": 5, "head_dim": 10} if family == "gpt_oss" else {}))
+    ours, theirs = (
+        load(tmp_path, family, attn_implementation=name, experts_implementation=name) for name in ("plait", "eager")
+    )
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
+    assert_close(*(logits_and_gradients(model, PADDED, attention_mask=PADDED.long()) for model in (ours, theirs)))
+
+
+def test_the_fine_tuning_example_has_the_stock_losses(hub_model):
+    hub_model("distilbert/distilgpt2")
+    command = [
+        sys.executable,
+        Path(__file__).parents[3] / "examples/finetune.py",
+        "--steps=3",
+        "--length=48",
+        "--batch=2",
+    ]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[1:4]
+    _, ours, stock = zip(*(map(float, line.split()) for line in table), strict=True)
+    assert ours == pytest.approx(stock, abs=2e-3)
