@@ -1,7 +1,6 @@
 """Results as Markdown tables."""
 
-from collections.abc import Iterable, Iterator
-from statistics import median
+from collections.abc import Iterator
 
 from bench.generate import targets
 from bench.generate.models import MODELS
@@ -9,6 +8,7 @@ from bench.generate.perplexity import Perplexities
 from bench.generate.results import Entry, Outcome
 from bench.generate.sides import ENGINES, PLAIT
 from bench.generate.works import METRICS
+from bench.markdown import figure, table, verdict
 
 LIMITS = {"bandwidth": ("bandwidth", "GB/s"), "peak": ("peak", "Gop/s"), "onednn": ("oneDNN", "Gop/s")}
 LEGEND = """\
@@ -55,13 +55,6 @@ def _cell(entry: Entry | None, metric: str) -> str:
     return figure(entry.samples[metric]) + setting
 
 
-def figure(samples: list[float]) -> str:
-    middle = median(samples)
-    spread = (max(samples) - min(samples)) / 2 / middle
-    number = f"{middle:,.0f}" if middle >= 100 else f"{middle:#.3g}"
-    return f"{number} ±{spread:.0%} ({len(samples)})" if len(samples) > 1 else f"{number} once"
-
-
 def _standings(model: str, width: str, works: dict[str, Outcome]) -> str:
     closest = targets.memory_allowance(list(works.values()))
     if closest is None:
@@ -102,11 +95,3 @@ def _quality_verdicts(perplexities: Perplexities) -> str:
     int8 = verdict("int8 under 1%", _rise(ours, "int8") < 0.01)
     int4 = verdict("int4 no more than Q4_0", _rise(ours, "int4") <= _rise(theirs, "Q4_0"))
     return f"Targets for the rise: {int8}; {int4}."
-
-
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"
-
-
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -51,3 +51,4 @@ step install_openvino_exporter "$(<"$here/requirements-exporter.txt")"
 step fetch_llama_cpp "$llama_version"
 # A native build belongs to one kind of CPU.
 step build_llama_cpp "$llama_version $(grep -m1 -E '^(flags|Features)' /proc/cpuinfo)"
+echo "$home/venv/bin/python" >&3

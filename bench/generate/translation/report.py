@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import median
 
 from bench.generate import models as decoders
-from bench.generate.report import figure, table, verdict
 from bench.generate.translation import models, race
+from bench.markdown import figure, table, verdict
 from bench.paths import PEER_PYTHON, PLAIT_PYTHON
 from bench.worker import Worker
 
