@@ -15,6 +15,11 @@ class CausalMask(NamedTuple):
     live: Tensor | None  # False for padding.
     starts: Tensor  # True where a token does not see the one before it.
 
+    @property
+    def ndim(self) -> int:
+        """That of the mask that it stands for. With a static cache, `generate` makes it and hands it to the model."""
+        return 4
+
 
 def describe_mask(batch_size: int, q_length: int, kv_length: int, mask_function: Any, **options: Any) -> Any:
     """A `CausalMask` where that says it all, or else the mask that PyTorch's attention would get."""
@@ -22,6 +27,8 @@ def describe_mask(batch_size: int, q_length: int, kv_length: int, mask_function:
         isinstance(at := options.get(name, 0), int) and at == 0 for name in ("q_offset", "kv_offset")
     )
     live = options.get("attention_mask")
+    if isinstance(live, CausalMask):
+        return live
     plain = (
         not options.get("use_vmap")
         and options.get("local_size") is None
@@ -32,7 +39,9 @@ def describe_mask(batch_size: int, q_length: int, kv_length: int, mask_function:
         if not mask_function(rows, 0, later - 1, later).any():
             starts = torch.ones(batch_size, q_length, dtype=torch.bool)
             starts[:, 1:] = ~mask_function(rows, 0, later, later - 1)
-            return CausalMask(None if live is None or live.all() else live, starts)
+            # Packing forbids the skip, and so does a model that computes with its mask and needs a tensor.
+            if options.get("allow_is_causal_skip", True) or starts[:, 1:].any():
+                return CausalMask(None if live is None or live.all() else live, starts)
     return sdpa_mask(batch_size, q_length, kv_length, mask_function=mask_function, **options)
 
 

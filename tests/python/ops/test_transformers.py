@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.masking_utils import create_causal_mask
 
 import plait.transformers  # noqa: F401
 from checkpoints import ENCODER_DECODERS, MIXTURES, random_ids, write_model
@@ -48,8 +49,12 @@ def test_training_and_generating(tmp_path, family, config, padded):
         {"decoder_input_ids": IDS.flip(1)} if family in ENCODER_DECODERS else {}
     )
     assert_close(*(logits_and_gradients(model, live, **inputs) for model in (ours, theirs)))
-    for cache in ("dynamic", "static"):
-        options = {"attention_mask": live[:1].expand(2, -1).long(), "max_new_tokens": 5, "cache_implementation": cache}
+    for cache, new in (("static", 1), ("static", 5), ("dynamic", 5)):  # The prompt fills the first.
+        options = {
+            "attention_mask": live[:1].expand(2, -1).long(),
+            "max_new_tokens": new,
+            "cache_implementation": cache,
+        }
         assert torch.equal(ours.generate(IDS, **options), theirs.generate(IDS, **options))
 
 
@@ -74,9 +79,9 @@ def test_packed_documents_never_see_each_other(tmp_path, family, config, how):
     assert_close([ours(IDS, **inputs).logits[live]], [torch.cat(alone)[live.flatten()]])
 
 
-def test_an_encoder_with_padding():
+def tiny_model(family):
     config = AutoConfig.for_model(
-        "bert",
+        family,
         vocab_size=400,
         hidden_size=24,
         num_hidden_layers=2,
@@ -84,7 +89,17 @@ def test_an_encoder_with_padding():
         intermediate_size=30,
         initializer_range=0.3,
     )
-    model, outputs = AutoModel.from_config(config).eval(), []
+    return AutoModel.from_config(config, attn_implementation="plait").eval()
+
+
+def test_a_model_that_asks_for_its_whole_mask_gets_a_tensor():
+    config = tiny_model("llama").config
+    mask = create_causal_mask(config, torch.ones(2, 40, 24), PADDED, None, allow_is_causal_skip=False)
+    assert torch.equal(mask, torch.ones(40, 40, dtype=torch.bool).tril() & PADDED[:, None, None])
+
+
+def test_an_encoder_with_padding():
+    model, outputs = tiny_model("bert"), []
     for name in ("plait", "eager"):
         model.set_attn_implementation(name)
         outputs.append([model(IDS, attention_mask=PADDED).last_hidden_state[PADDED]])
