@@ -63,7 +63,7 @@ def attend(
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     batch, length = q.shape[:2]
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    starts = _document_starts(extras, batch, length) if causal and length == k.shape[1] > 1 else None
+    starts = _document_starts(extras, batch, length, causal=causal) if length == k.shape[1] > 1 else None
     mask, bias = None, position_bias
     if isinstance(attention_mask, CausalMask):
         causal, live = True, attention_mask.live
@@ -99,12 +99,12 @@ def attend(
     return out, None
 
 
-def _document_starts(extras: dict[str, Any], batch: int, length: int) -> Tensor | None:
+def _document_starts(extras: dict[str, Any], batch: int, length: int, *, causal: bool) -> Tensor | None:
     """transformers' own masks overlook packed documents whenever there is a cache or a padding mask."""
     offsets, positions = extras.get("cu_seq_lens_q"), extras.get("position_ids")
     if offsets is not None:
         starts = torch.isin(torch.arange(batch * length), offsets).view(batch, length)
-    elif positions is not None and positions.dim() == 2 and positions.shape[1] == length:
+    elif causal and positions is not None and positions.dim() == 2 and positions.shape[1] == length:
         starts = (positions == 0).expand(batch, length)
     else:
         return None

@@ -106,6 +106,14 @@ def test_an_encoder_with_padding():
     assert_close(*outputs)
 
 
+def test_an_encoder_keeps_to_the_offsets_of_packed_documents():
+    model, offsets = tiny_model("bert"), torch.tensor([0, 12, 40])
+    positions = torch.cat([torch.arange(12), torch.arange(28)])[None]
+    packed = model(IDS[:1], position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).last_hidden_state
+    model.set_attn_implementation("eager")
+    assert_close([packed], [torch.cat([model(part).last_hidden_state for part in IDS[:1].split([12, 28], 1)], 1)])
+
+
 @pytest.mark.parametrize("family", [*MIXTURES, "gpt_oss"])
 def test_experts_keep_their_parameters(tmp_path, family):
     write_model(tmp_path, family, **({"num_local_experts": 5, "head_dim": 10} if family == "gpt_oss" else {}))
