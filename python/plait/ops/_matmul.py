@@ -18,6 +18,7 @@ from plait.ops._quantized import (
     result_dtype,
     scales_of,
     unpacked_shape,
+    with_all_axes,
 )
 
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "fast_gelu"]
@@ -108,7 +109,10 @@ def _stack(name: str, parts: Any) -> Any:
     if not _is_list(parts):
         return parts
     if parts and all(isinstance(part, Quantized) for part in parts):
-        return Quantized(*(None if each[0] is None else _stack(name, each) for each in zip(*parts, strict=True)))  # type: ignore[arg-type]
+        values, scales, offsets = zip(*(with_all_axes(part) for part in parts), strict=True)
+        given = [offset for offset in offsets if offset is not None]
+        filled = [torch.zeros_like(given[0]) if offset is None else offset for offset in offsets] if given else None
+        return Quantized(_stack(name, values), _stack(f"{name}'s scale", scales), _stack(f"{name}'s offset", filled))
     if not parts or any(not isinstance(part, Tensor) or part.shape != parts[0].shape for part in parts):
         shapes = [getattr(part, "shape", part) for part in parts]
         raise ValueError(f"grouped_matmul: {name} must list tensors of one shape, got {shapes}")

@@ -35,7 +35,9 @@ class Quantized(NamedTuple):
         if self.dtype == "int4":
             levels = torch.stack([levels << 4 >> 4, levels >> 4], -1).flatten(-2)
 
-        def spread(shared: Tensor) -> Tensor:
+        def spread(shared: Tensor | float) -> Tensor | float:
+            if not isinstance(shared, Tensor):
+                return shared
             if 1 < shared.dim() < levels.dim():
                 raise ValueError(f"dequantize: a scale or offset must have {levels.dim()} axes, got {[*shared.shape]}")
             for axis in range(-shared.dim(), 0):
@@ -82,6 +84,12 @@ def operands(**tensors: Operand | None) -> Arguments:
     return arguments
 
 
+def with_all_axes(tensor: Quantized) -> Quantized:
+    """The same, with a scale and offset that are tensors with as many axes as the values."""
+    values, scale, offset = tensor
+    return Quantized(values, _with_axes(scale, values), None if offset is None else _with_axes(offset, values))
+
+
 def quant_arguments(quant: StaticQuant | None) -> Arguments:
     """The arguments for `QUANT`."""
     if quant is None:
@@ -103,7 +111,7 @@ def requantized(values: Tensor, arguments: Arguments) -> Operand:
     scale, offset = arguments.get("quant_scale"), arguments.get("quant_offset")
     if scale is None:
         return values
-    return Quantized(values, _with_axes(1 / scale, values), None if offset is None else _with_axes(-offset, values))
+    return with_all_axes(Quantized(values, 1 / scale, None if offset is None else -offset))
 
 
 def quantize(
@@ -128,10 +136,9 @@ def quantize(
         )
     arguments = {"x": x.detach(), "int4": dtype == "int4", "out_offset": _as_floats(offset)}
     if scale is not None:
-        given = torch.as_tensor(scale).detach()
         (values,) = _quantize(arguments | {"out_scale": _as_floats(scale)})
         return Quantized(
-            values, _with_axes(given.float(), x), None if offset is None else _with_axes(torch.as_tensor(offset), x)
+            values, _with_axes(scale, x).detach().float(), None if offset is None else _with_axes(offset, x)
         )
     shape = [*x.shape]
     for each in range(x.dim()) if axis is None else [axis] if isinstance(axis, int) else axis:
@@ -147,7 +154,9 @@ def _as_floats(value: Tensor | float | None) -> Tensor | None:
     return torch.tensor(float(value), dtype=torch.float32, device="cpu") if isinstance(value, int | float) else value
 
 
-def _with_axes(shared: Tensor, like: Tensor) -> Tensor:
+def _with_axes(shared: Tensor | float, like: Tensor) -> Tensor:
+    if not isinstance(shared, Tensor):
+        shared = like.new_tensor(shared, dtype=torch.float32)
     return shared[(None,) * (like.dim() - shared.dim())]
 
 

@@ -187,3 +187,13 @@ def test_quantize(seed):
     assert torch.equal(narrow.dequantize(), ((blocks / scale).nan_to_num().round() * scale).flatten(axis, axis + 1))
     given = ops.quantize(x, dtype, scale=0.125, offset=3.0)
     assert torch.equal(given.dequantize(), ((x.float() * 8 - 3).round().clamp(-top - 1, top) + 3) / 8)
+
+
+@pytest.mark.parametrize("wrap", [float, torch.tensor])
+def test_each_listed_weight_keeps_its_own_scale_and_offset(wrap):
+    # As many groups as columns, so that a scale for each group could pass for one for each column.
+    x, levels = torch.arange(12.0).view(4, 3), torch.arange(12, dtype=torch.int8).view(2, 3, 2)
+    w = [ops.Quantized(levels[0], wrap(0.5)), ops.Quantized(levels[1], wrap(2.0), wrap(3.0))]
+    assert torch.equal(w[1].dequantize(), (levels[1] + 3.0) * 2)
+    expected = torch.cat([x[:1] @ (levels[0] * 0.5), x[1:] @ ((levels[1] + 3.0) * 2)])
+    assert torch.equal(ops.grouped_matmul(x, w, [1, 3]), expected)
