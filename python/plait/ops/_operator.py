@@ -19,7 +19,17 @@ _LIBRARY = torch.library.Library("plait", "DEF")
 
 def launch(name: str, arguments: Arguments | list[Arguments]) -> Any:
     """Run a kernel on its arguments, among which are its outputs."""
-    return getattr(_native.ops, name)(arguments, to_dlpack, torch.get_num_threads())
+    return getattr(_native.ops, name)(arguments, _share, torch.get_num_threads())
+
+
+def _share(tensor: Tensor) -> Any:
+    # A view such as `z.conj().imag` has its sign in a flag, which DLPack drops.
+    return to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+
+
+def is_recording() -> bool:
+    """Whether PyTorch is making a graph, in which only registered operators appear."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def as_indices(indices: Indices | None) -> Tensor | None:
@@ -137,7 +147,7 @@ class Operator(Kernel):
             for name in self._narrowed:
                 if isinstance(value := arguments.get(name), Tensor) and value.is_floating_point():
                     arguments[name] = value.to(torch.get_autocast_dtype("cpu"))
-        if torch.compiler.is_compiling():
+        if is_recording():
             return self.registered(**arguments)  # type: ignore[no-any-return]
         if torch.is_grad_enabled():
             tracked = [name for name, value in arguments.items() if isinstance(value, Tensor) and value.requires_grad]

@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor
 
-from plait.ops._operator import Gradients, Operator, launch
+from plait.ops._operator import Gradients, Operator, is_recording, launch
 
 Rotated = TypeVar("Rotated", Tensor, tuple[Tensor, ...])
 
@@ -28,7 +28,10 @@ def rope(
         raise ValueError(f"rope: mode must be a name or an even, positive number of chunks, got {mode}")
     tensors = x if isinstance(x, tuple) else (x,)
     shared = {"cos": cos, "sin": sin, "chunks" if isinstance(mode, int) else "mode": mode, "positions": positions}
-    if inplace and not torch.compiler.is_compiling() and not _tracked(*tensors, cos, sin):
+    for each in tensors:
+        if not isinstance(each, Tensor):
+            raise TypeError(f"rope: x must be a tensor or a tuple of them, got {type(each).__name__}")
+    if inplace and not (is_recording() or _tracked(*tensors, cos, sin) or any(map(Tensor.is_neg, tensors))):
         launch("rope_each", [shared | {"x": each, "out": each} for each in tensors])
         torch.autograd.graph.increment_version(tensors)
         return x

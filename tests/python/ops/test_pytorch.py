@@ -127,3 +127,19 @@ def test_moe_equals_a_loop_over_experts(activation, renormalize):
 
     arguments = {"x": torch.randn(3, 17, 20), "router": moe.router.weight, "up": moe.up, "down": moe.down}
     assert_follows(layer, definition, arguments, [*arguments], thread_counts=())  # the router is PyTorch's
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_lazily_negated_views(inplace):
+    x, turns = (torch.randn(5, 4, dtype=torch.complex64).conj() for _ in range(2))
+    expected = x.imag * turns.real + torch.cat([-x.imag[:, 2:], x.imag[:, :2]], 1) * turns.imag
+    torch.testing.assert_close(ops.rope(x.imag, turns.real, turns.imag, inplace=inplace), expected)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_a_trace_records_the_operators():
+    def layer(q):
+        return ops.rope(ops.attention(q, q, q), q, q, inplace=True)
+
+    example, other = torch.randn(2, 1, 5, 2, 8)
+    assert torch.equal(torch.jit.trace(layer, example)(other), layer(other))
