@@ -1,7 +1,7 @@
 """A trainable mixture of experts."""
 
 import math
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -39,6 +39,10 @@ class MoE(torch.nn.Module):
         super().__init__()
         if not 1 <= top_k <= num_experts:
             raise ValueError(f"top_k must be from 1 to num_experts, {num_experts}; got {top_k}")
+        if min(hidden, intermediate) < 1:
+            raise ValueError(f"hidden and intermediate must be at least 1, got {hidden} and {intermediate}")
+        if activation not in (known := (*get_args(Activation), *GATES)):
+            raise ValueError(f"activation must be one of {', '.join(known)}; got {activation!r}")
         self.top_k, self.activation, self.renormalize = top_k, activation, renormalize
         self.router = torch.nn.Linear(hidden, num_experts, bias=False, dtype=dtype)
         outputs = 2 * intermediate if activation in GATES else intermediate
@@ -49,7 +53,7 @@ class MoE(torch.nn.Module):
     def reset_parameters(self) -> None:
         """Draw each expert as `torch.nn.Linear` would be."""
         for weight in (self.up, self.down):
-            bound = 1 / math.sqrt(max(weight.shape[-1], 1))
+            bound = 1 / math.sqrt(weight.shape[-1])
             torch.nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, x: Tensor, *, return_loss: bool = False) -> Any:
@@ -57,6 +61,8 @@ class MoE(torch.nn.Module):
 
         The loss is E times the sum over experts of their share of the pairs times their mean probability: 1 at balance.
         """
+        if x.shape[-1:] != (self.router.in_features,):
+            raise ValueError(f"MoE: x must be [..., {self.router.in_features}], got shape {[*x.shape]}")
         tokens = x.reshape(-1, x.shape[-1])
         with torch.autocast("cpu", enabled=False):
             probabilities = torch.nn.functional.linear(tokens.float(), self.router.weight.float()).softmax(-1)

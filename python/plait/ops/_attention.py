@@ -1,5 +1,6 @@
 """Attention: padded, packed and paged."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -140,6 +141,8 @@ def merge_attention(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Ten
 def _stacked(name: str, parts: Tensor | Sequence[Tensor]) -> Tensor:
     if isinstance(parts, Tensor):
         return parts
+    if not isinstance(parts, list | tuple) or not all(isinstance(part, Tensor) for part in parts):
+        raise TypeError(f"merge_attention: {name} must be a tensor or a list of them, got {reprlib.repr(parts)}")
     if not parts or any(part.shape != parts[0].shape for part in parts):
         raise ValueError(
             f"merge_attention: {name} must be tensors of one shape, got {[[*part.shape] for part in parts]}"
@@ -161,7 +164,7 @@ def _attend(arguments: Arguments, window: Window | None, return_lse: bool, optio
         arguments["seed"] = torch.randint(2**62, (), device="cpu")
     for name in _INDICES:
         if arguments.get(name) is not None:
-            arguments[name] = as_indices(arguments[name])
+            arguments[name] = as_indices(name, arguments[name])
     out, lse = _attention(arguments)
     result = requantized(out, arguments)
     return (result, lse) if return_lse else result

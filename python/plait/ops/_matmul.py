@@ -46,7 +46,6 @@ def grouped_matmul(
     columns of `x` and rows of `w [K, N]` are, and the result is `[G, M, N]`. With `"none"`, lists give a list.
     """
     shared = {"activation": activation, "out_dtype": out_dtype} | quant_arguments(quant)
-    groups = {"counts": as_indices(counts), "ends": as_indices(ends)}
     if _is_list(x):
         if split not in (None, "none") or counts is not None or ends is not None or not _is_list(w) or len(w) != len(x):
             raise ValueError(
@@ -57,12 +56,12 @@ def grouped_matmul(
         each = [operands(x=x[g], w=w[g], bias=None if bias is None else bias[g]) for g in range(len(x))]
         return [_multiply(own | shared | {"split": "none"}) for own in each]
     arguments = operands(x=x, w=_stack("w", w), bias=_stack("bias", bias))  # type: ignore[arg-type]
-    return _multiply(arguments | shared | groups | {"split": split})
+    return _multiply(arguments | shared | _groups(counts, ends) | {"split": split})
 
 
 def grouped_bias_grad(dy: Tensor, counts: Indices | None = None, *, ends: Indices | None = None) -> Tensor:
     """The column sums `[G, N]` of each group of `dy [M, N]`, or with no groups, of `dy [G, C, N]`. No gradient."""
-    return _grouped_bias_grad({"dy": dy, "counts": as_indices(counts), "ends": as_indices(ends)})[0]
+    return _grouped_bias_grad({"dy": dy} | _groups(counts, ends))[0]
 
 
 def ffn(
@@ -95,10 +94,12 @@ def ffn(
         "activation": GATES.get(activation, activation),
         "gate": gate or ("first" if activation in GATES else None),
     }
-    (out,) = _ffn(
-        arguments | {"counts": as_indices(counts), "ends": as_indices(ends), "b1": b1, "b2": b2, "out_dtype": out_dtype}
-    )
+    (out,) = _ffn(arguments | _groups(counts, ends) | {"b1": b1, "b2": b2, "out_dtype": out_dtype})
     return out if leading is None else out.reshape(*leading, out.shape[-1])
+
+
+def _groups(counts: Indices | None, ends: Indices | None) -> Arguments:
+    return {"counts": as_indices("counts", counts), "ends": as_indices("ends", ends)}
 
 
 def _is_list(value: Any) -> bool:
@@ -139,7 +140,7 @@ def _by_row(arguments: Arguments, name: str, out: Tensor) -> Tensor | None:
 
 def _group_axis(arguments: Arguments) -> tuple[int, ...]:
     groups = arguments.get("counts", arguments.get("ends"))
-    return () if groups is None else groups.shape[:1]
+    return () if groups is None else groups.shape[:1] or (1,)
 
 
 def _allocate_product(arguments: Arguments) -> Tensors:

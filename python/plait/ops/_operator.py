@@ -1,6 +1,7 @@
 """How PyTorch reaches a kernel: directly without gradients, through an `autograd.Function` with them, and as a
 `torch.library` operator while compiling. The first two cost a few microseconds less."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,11 +33,15 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
-def as_indices(indices: Indices | None) -> Tensor | None:
+def as_indices(name: str, indices: Indices | None) -> Tensor | None:
     """Numbers as a tensor."""
     if indices is None or isinstance(indices, Tensor):
         return indices
-    return torch.tensor(indices, device="cpu", dtype=torch.int64 if indices in ([], ()) else None)
+    try:
+        tensor = torch.tensor(indices, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or signed 64-bit integers, got {reprlib.repr(indices)}") from error
+    return tensor if tensor.numel() else tensor.long()
 
 
 class Kernel:

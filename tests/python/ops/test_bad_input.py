@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ops.cases import Dice
-from plait import ops
+from plait import nn, ops
 
 Q, X, W = torch.ones(2, 3, 4, 8), torch.ones(6, 4), torch.ones(2, 4, 4)
 IDS = torch.zeros(6, 2, dtype=torch.int64)
@@ -77,6 +77,10 @@ MISTAKES = [
     ("moe_unpermute", {"row_of": IDS - 2}, "row_of must be from -1 to 5, got -2 at [0, 0]"),
     ("moe_unpermute", {"expert_ids": None}, "expert_ids is needed"),
     ("expert_ends", {"sorted_ids": torch.tensor([1, 0])}, "sorted_ids must not decrease, got 0 after 1"),
+    ("attention", {"seed": 2**63}, "seed must be a tensor or signed 64-bit integers, got 9223372036854775808"),
+    ("grouped_matmul", {"counts": [2, None]}, "counts must be a tensor or signed 64-bit integers, got [2, None]"),
+    ("merge_attention", {"lses": [1]}, "lses must be a tensor or a list of them, got [1]"),
+    ("rope", {"x": [X]}, "x must be a tensor or a tuple of them, got list"),
     ("sinkhorn", {"max_iters": 0}, "max_iters must be at least 1, got 0"),
     ("quantize", {"block": 3}, "block must divide 4, got 3"),
 ]
@@ -112,3 +116,12 @@ def test_any_tensor_in_any_place_is_taken_or_refused(name):
         except (ValueError, TypeError):
             refusals += 1
     assert 0 < refusals < 300
+
+
+def test_mistakes_in_a_mixture():
+    with pytest.raises(ValueError, match="swiglu, geglu, reglu; got 'swish'"):
+        nn.MoE(4, 8, 2, activation="swish")
+    with pytest.raises(ValueError, match="intermediate must be at least 1, got 4 and -8"):
+        nn.MoE(4, -8, 2)
+    with pytest.raises(ValueError, match=re.escape("x must be [..., 5], got shape [6, 4]")):
+        nn.MoE(5, 8, 2)(X)

@@ -197,3 +197,9 @@ def test_each_listed_weight_keeps_its_own_scale_and_offset(wrap):
     assert torch.equal(w[1].dequantize(), (levels[1] + 3.0) * 2)
     expected = torch.cat([x[:1] @ (levels[0] * 0.5), x[1:] @ ((levels[1] + 3.0) * 2)])
     assert torch.equal(ops.grouped_matmul(x, w, [1, 3]), expected)
+
+
+def test_counts_may_be_an_array_or_one_number():
+    dy = torch.ones(6, 2)
+    assert ops.grouped_bias_grad(dy, torch.tensor([2, 4]).numpy()).tolist() == [[2, 2], [4, 4]]
+    assert ops.grouped_bias_grad(dy, 5).tolist() == [[5, 5]]
