@@ -12,7 +12,7 @@ from bench.worker import BenchError
 
 WINDOWS, WINDOW_TOKENS = 16, 512
 # Each engine's first format is the one that its others are compared with.
-FORMATS = {PLAIT: ("f32", "bf16", "int8", "int4"), "llama_cpp": ("f32", "Q8_0", "Q4_0")}
+FORMATS = {PLAIT: ("f32", "bf16", "int8", "int4", "f32, KV in int8"), "llama_cpp": ("f32", "Q8_0", "Q4_0")}
 
 Perplexities = dict[str, dict[str, float]]
 

@@ -12,7 +12,10 @@ GREEDY: dict[str, Any] = {"do_sample": False, "eos_token_id": []}
 
 class Runner(Engine):
     def __init__(self, checkpoint: Path, weights: str, mode: str, threads: int) -> None:
-        self._generator = plait.Generator(checkpoint, weight_dtype=weights, threads=threads, max_batch_size=BATCH_SIZE)
+        weights, _, kv = weights.partition(", KV in ")
+        self._generator = plait.Generator(
+            checkpoint, weight_dtype=weights, kv_dtype=kv or "auto", threads=threads, max_batch_size=BATCH_SIZE
+        )
 
     def describe(self) -> str:
         return f"Plait {plait.__version__}"

@@ -226,6 +226,21 @@ def test_no_finite_bias_hides_a_key_and_nan_spreads():
     assert ops.attention(q, k, v, causal=True).isnan().all(-1).flatten().tolist() == [False] * 33 + [True] * 7
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_that_sees_nothing_passes_on_nothing(dtype):
+    q, k, v = (torch.randn(1, 130, 1, 20, dtype=dtype, requires_grad=True) for _ in "qkv")
+    empty, dout = torch.arange(130)[:, None, None] % 11 == 0, torch.randn_like(q)
+    expected, found = (
+        torch.autograd.grad(
+            ops.attention(q.masked_fill(empty, filler), k, v, mask=~empty[..., 0]),
+            (q, k, v),
+            dout.masked_fill(empty, filler),
+        )
+        for filler in (0, torch.nan)
+    )
+    assert all(map(torch.equal, found, expected))
+
+
 @pytest.mark.parametrize("axis", range(4))
 def test_empty_axes(axis):
     shape = [0 if each == axis else 3 for each in range(4)]

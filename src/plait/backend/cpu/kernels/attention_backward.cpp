@@ -140,16 +140,17 @@ class Sweep {
   void pack_span(Interval pages) {
     const KeySource keys(args_, call_.k_prefix, call_.k, region_.batch, kv_head_);
     const KeySource values(args_, call_.v_prefix, call_.v, region_.batch, kv_head_);
+    const auto nothing = [](int64_t, int64_t) {};
     PageCopy copy;
     for (int64_t page = pages.begin; page < pages.end; ++page) {
       const int64_t slot = page - first_page_;
       GatheredRows rows = keys.page(page);
       rows.gather(copy.data(), keys.page(page + 1));
-      pack_by_position<Format>(keys_ + slot * key_width_ / kPanel, rows);
-      if (region_.dq) pack_by_channel<Format>(keys_by_channel_ + slot, kSpanPages, rows);
+      pack_by_position<Format>(keys_ + slot * key_width_ / kPanel, rows, nothing);
+      if (region_.dq) pack_by_channel<Format>(keys_by_channel_ + slot, kSpanPages, rows, nothing);
       rows = values.page(page);
       rows.gather(copy.data(), values.page(page + 1));
-      pack_by_position<Format>(values_ + slot * value_width_ / kPanel, rows);
+      pack_by_position<Format>(values_ + slot * value_width_ / kPanel, rows, nothing);
     }
   }
 
@@ -172,6 +173,10 @@ class Sweep {
       put_in_panels(dscores_, rows, pages, dscores, tile.size(), seen);
     }
     if (!region_.dkv) return;
+    empty_rows_.clear();
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      if (at_query(call_.lse, head, queries.begin + i) == -kInfinity) empty_rows_.push_back(i);
+    }
     add_transposed(dk_, call_.q, head, queries, dscores_, pages);
     add_transposed(dv_, dout_, head, queries, weights_, pages);
   }
@@ -273,6 +278,13 @@ class Sweep {
       const Interval channels = share(width, tiles, tile);
       alignas(kCacheLine) std::array<Input, kQueryBlocks * Format::kMaxRows> inputs;
       prepare_inputs<Format>(inputs.data(), source, /*transposed=*/true, channels, {0, blocks});
+      for (const int64_t query : empty_rows_) {
+        // Zero weights would not keep out a NaN. An input holds its block's elements in order.
+        constexpr size_t kBytes = sizeof(Input) / kBlock;
+        for (Input& input : std::span(&inputs[query / kBlock * channels.size()], channels.size())) {
+          std::fill_n(reinterpret_cast<std::byte*>(&input) + query % kBlock * kBytes, kBytes, std::byte{0});
+        }
+      }
       const Interval keys = keys_of(pages + -first_page_);
       for (int64_t key = keys.begin; key < keys.end; key += kPanel) {
         const Block* panel = panels + key / kPanel * kQueryBlocks;
@@ -328,6 +340,7 @@ class Sweep {
   int64_t value_width_;
   std::vector<float> dq_;
   std::vector<float> deltas_;
+  std::vector<int64_t> empty_rows_;  // Those of the current block of queries that see no key.
 
   // Of the current span:
   int64_t first_page_ = 0;

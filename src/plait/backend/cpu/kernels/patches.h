@@ -27,7 +27,10 @@ class MatrixSource {
                     ? ops::Quantized(matrix.values.transposed(), matrix.scale.transposed(), matrix.offset.transposed())
                     : matrix),
         block_(block),
-        row_bytes_(matrix_.values.strides[0] * bit_width(matrix.values.dtype) / 8) {
+        first_line_(line_of(matrix_)),
+        row_bytes_(bytes_between_rows(matrix_.values)),
+        scale_bytes_(bytes_between_rows(matrix_.scale)),
+        offset_bytes_(bytes_between_rows(matrix_.offset)) {
     rows = matrix_.values.shape[0];
     width = matrix_.values.shape[1];
     dense = is_dense(matrix_);
@@ -38,26 +41,33 @@ class MatrixSource {
     return static_cast<const std::byte*>(matrix_.values.data) + row * row_bytes_;
   }
   Line line(int64_t row) const {
-    return {row_of(matrix_.values, row), row_of(matrix_.scale, row / block_), row_of(matrix_.offset, row / block_)};
+    Line line = first_line_;
+    const int64_t shared = block_ > 1 ? row / block_ : row;
+    line.values.data += row * row_bytes_;
+    if (line.scale) line.scale.data += shared * scale_bytes_;
+    if (line.offset) line.offset.data += shared * offset_bytes_;
+    return line;
   }
 
-  /// Asks for one of `parts` shares of a region, taken in the order of memory, which reads a fifth faster than columns
-  /// do.
-  void fetch(Interval region_rows, Interval columns, int64_t part, int64_t parts) const {
+  /// Asks for one of `parts` shares of a region, in the order of memory, which reads a fifth faster than columns do. If
+  /// the region is in one piece, it leaves that to the caller, and returns where the share starts.
+  const std::byte* fetch(Interval region_rows, Interval columns, int64_t part, int64_t parts) const {
     region_rows.end = std::min(region_rows.end, rows);
+    if (region_rows.empty() || columns.begin >= width || matrix_.values.strides[1] != 1) return nullptr;
     const int64_t first = columns.begin * bit_width(dtype) / 8;
-    const auto lines =
-        static_cast<uint32_t>(ceil_div(std::min(columns.end, width) * bit_width(dtype) / 8 - first, kCacheLine));
-    if (region_rows.empty() || columns.begin >= width || matrix_.values.strides[1] != 1) return;
+    const int64_t bytes = std::min(columns.end, width) * bit_width(dtype) / 8 - first;
+    if (bytes == row_bytes_) return address(region_rows.begin) + region_rows.size() * bytes * part / parts;
+    const int64_t lines = ceil_div(bytes, kCacheLine);
     const Interval mine = share(region_rows.size() * lines, parts, part);
     const std::byte* row = address(region_rows.begin + mine.begin / lines) + first;
     for (int64_t i = mine.begin, line = mine.begin % lines; i < mine.end; ++i) {
-      fetch_line<true>(row + line * kCacheLine);
+      fetch_line(row + line * kCacheLine);
       if (++line == lines) {
         line = 0;
         row += row_bytes_;
       }
     }
+    return nullptr;
   }
 
   bool turned;
@@ -67,9 +77,14 @@ class MatrixSource {
   int64_t width;
 
  private:
+  static int64_t bytes_between_rows(const TensorView& part) { return part.strides[0] * bit_width(part.dtype) / 8; }
+
   ops::Quantized matrix_;
   int64_t block_;
+  Line first_line_;
   int64_t row_bytes_;
+  int64_t scale_bytes_;
+  int64_t offset_bytes_;
 };
 
 template <class Source>
@@ -81,7 +96,8 @@ using Copy = std::array<DenseInput, kBlock>;
 
 /// Widens a patch that crosses an edge, or is strided or quantised.
 template <class Source>
-[[gnu::noinline]] void copy_patch(Copy& copy, const Source& source, Patch corner, int64_t rows, int64_t columns) {
+[[gnu::noinline, gnu::flatten]] void copy_patch(Copy& copy, const Source& source, Patch corner, int64_t rows,
+                                                int64_t columns) {
   const int64_t inside = corner.column < source.width ? std::clamp<int64_t>(source.rows - corner.row, 0, rows) : 0;
   const auto fill = [&](int64_t i, const auto& row) {
     for (int64_t j = 0; j < columns; j += kLanes) copy[i][j / kLanes] = row.load(corner.column + j);

@@ -21,6 +21,7 @@ constexpr int64_t kTaskPanels = 16;
 constexpr int64_t kLoneTaskPanels = 128;
 /// Packed blocks stay in L1 while a band's tiles visit them.
 constexpr int64_t kPackedBytes = 32 * kKiB;
+constexpr int64_t kPreparedBytes = 384 * kKiB;
 /// Products of bytes reach 2¹⁴, so f32 sums this many blocks of them exactly.
 constexpr int64_t kExactBlocks = 1024 / kBlock;
 
@@ -124,12 +125,9 @@ class Multiplier {
         halves_{source_of(product_.linear), source_of(product_.up.w.values ? product_.up : product_.linear)},
         blocks_(ceil_div(product_.x.values.shape[1], kBlock)),
         tiles_(ceil_div(rows_.size(), Format::kMaxRows)),
-        // A lone tile follows the weights' order in memory, and multiplies often so that fetching never pauses.
-        run_(tiles_ > 1           ? kPackedBlocks
-             : !halves_[0].turned ? 1
-             : product_.exact     ? kExactBlocks
-                                  : 256),
-        step_(tiles_ > 1 ? kPackedBlocks : 1) {}
+        run_(blocks_in_run()),
+        // A lone tile multiplies often, so that fetching never pauses.
+        step_(tiles_ > 1 ? std::min(kPackedBlocks, ceil_div(run_, 2)) : 1) {}
 
   void run() {
     const int64_t sums_each = rows_.size() * kPanel;
@@ -155,10 +153,17 @@ class Multiplier {
  private:
   using Block = typename Format::Block;
   using Input = typename Format::Input;
-  static constexpr int64_t kPackedBlocks = std::min<int64_t>(kPackedBytes / sizeof(Block), kExactBlocks);
+  static constexpr int64_t kPackedBlocks = std::min<int64_t>(kPackedBytes / sizeof(Block), kExactBlocks / 2);
 
   MatrixSource source_of(const Projection& projection) const {
     return MatrixSource(factor(product_, projection.w), product_.exact ? 1 : projection.block);
+  }
+
+  /// Runs follow the weights' order in memory: whole rows if these are outputs, and otherwise few.
+  int64_t blocks_in_run() const {
+    if (!halves_[0].turned) return tiles_ > 1 ? 2 * kPackedBlocks : 1;
+    const int64_t most = product_.exact ? kExactBlocks : kPreparedBytes / rows_.size() / int64_t{sizeof(Input)};
+    return blocks_ > 0 ? ceil_div(blocks_, ceil_div(blocks_, most)) : 1;
   }
 
   Interval tile_rows(int64_t tile) const { return share(rows_.size(), tiles_, tile); }
@@ -178,6 +183,7 @@ class Multiplier {
   /// `sums` hold those from `first_summed` up to `blocks`.
   void multiply_panel(const Input* inputs, int64_t panel, Interval blocks, float* sums, int64_t first_summed) {
     std::array<Block, kPackedBlocks> packed;
+    const int64_t widening = std::max<int64_t>(8 * sizeof(Block) / (kBlock * kPanel) / bit_width(halves_[0].dtype), 1);
     for (int64_t first = blocks.begin; first < blocks.end; first += step_) {
       const int64_t count = std::min(step_, blocks.end - first);
       // Along rows first: a column's lines may all want the same few places in L1.
@@ -189,8 +195,9 @@ class Multiplier {
       }
       for (int64_t tile = 0; tile < tiles_; ++tile) {
         const Interval rows = tile_rows(tile);
-        fetch_after(panel, blocks, (first - blocks.begin) / step_ * tiles_ + tile,
-                    ceil_div(blocks.size(), step_) * tiles_);
+        const int64_t steps = ceil_div(blocks.size(), step_);
+        const void* upcoming =
+            fetch_after(panel, blocks, (first - blocks.begin) / step_ * tiles_ + tile, steps * tiles_);
         multiply<Format>({.x = inputs + rows.begin * blocks.size() + (first - blocks.begin) * rows.size(),
                           .rows = rows.size(),
                           .weights = packed.data(),
@@ -198,28 +205,34 @@ class Multiplier {
                           .sums = sums + rows.begin * kPanel,
                           .sums_stride = kPanel,
                           .resume = first > first_summed,
-                          .upcoming = packed.data()});
+                          .upcoming = upcoming != nullptr ? upcoming : packed.data(),
+                          .sharers = tiles_ * widening});
       }
     }
   }
 
   /// Asks for a share of the weights that follow those of `panel` and `blocks`: the next panel's, or the next run's.
-  void fetch_after(int64_t panel, Interval blocks, int64_t part, int64_t parts) const {
+  /// Returns any that is for the tile to fetch, which it does more evenly.
+  const void* fetch_after(int64_t panel, Interval blocks, int64_t part, int64_t parts) const {
     Interval panels{panel + 1, panel + 2};
-    if (run_ == 1) {
+    const bool by_block = run_ == 1 && !halves_[0].turned && tiles_ == 1;
+    if (by_block) {
       part = panel - panels_.begin;
       parts = panels_.size();
       panels = panels_;
     }
-    if (run_ == 1 || panel + 1 == panels_.end) {
+    if (by_block || panel + 1 == panels_.end) {
       blocks = blocks + run_;
       panels = panels + (panels_.begin - panels.begin);
     }
     const Interval outputs{panels.begin * panel_width(product_), panels.end * panel_width(product_)};
     const Interval inputs{blocks.begin * kBlock, (blocks.begin + run_) * kBlock};
-    for (const MatrixSource& source : std::span(halves_).first(product_.up.w.values ? 2 : 1)) {
-      source.turned ? source.fetch(outputs, inputs, part, parts) : source.fetch(inputs, outputs, part, parts);
-    }
+    const auto fetch = [&](const MatrixSource& source, int64_t own, int64_t all) {
+      return source.turned ? source.fetch(outputs, inputs, own, all) : source.fetch(inputs, outputs, own, all);
+    };
+    if (!product_.up.w.values) return fetch(halves_[0], part, parts);
+    const int64_t for_gate = ceil_div(parts, 2);
+    return part < for_gate ? fetch(halves_[0], part, for_gate) : fetch(halves_[1], part - for_gate, parts - for_gate);
   }
 
   const Product& product_;

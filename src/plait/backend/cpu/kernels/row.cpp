@@ -75,12 +75,6 @@ void Row::store(int64_t i, Floats x) const {
   }
 }
 
-Floats Line::load(int64_t i) const {
-  Floats x = values.load(i);
-  if (offset) x += offset.load(i);
-  return scale ? x * scale.load(i) : x;
-}
-
 void copy_row(const Row& source, const Row& out) {
   const int64_t bytes = bit_width(source.dtype) / 8;
   if (source.dtype != out.dtype) {

@@ -96,12 +96,12 @@ template <class Value>
   });
 }
 
-/// Copies a short row, and asks for as much of the next one.
+/// Copies a short row, and asks for as much of the next one, if there is one.
 [[gnu::always_inline]] inline void copy_bytes(std::byte* out, const std::byte* source, int64_t bytes,
-                                              const std::byte* next) {
+                                              const std::byte* next = nullptr) {
   int64_t i = 0;
   for (; i + int64_t{sizeof(Words)} <= bytes; i += sizeof(Words)) {
-    if (i % kCacheLine == 0) fetch_line(next + i);
+    if (next != nullptr && i % kCacheLine == 0) fetch_line(next + i);
     store(out + i, load<Words>(source + i));
   }
   if (i < bytes) std::memcpy(out + i, source + i, bytes - i);
@@ -130,7 +130,19 @@ struct Line {
   Row scale;
   Row offset;
 
-  Floats load(int64_t i) const;
+  Floats load(int64_t i) const {
+    const bool whole_bytes = values.dtype == DType::int8 && values.stride == 1 && i + kLanes <= values.size;
+    Floats x = whole_bytes ? from_bytes(reinterpret_cast<const int8_t*>(values.data) + i) : values.load(i);
+    if (offset) x += load_factor(offset, i);
+    return scale ? x * load_factor(scale, i) : x;
+  }
+
+ private:
+  static Floats load_factor(const Row& row, int64_t i) {
+    if (row.dtype != DType::f32 || i + kLanes > row.size || (row.stride != 0 && row.stride != 1)) return row.load(i);
+    const auto* first = reinterpret_cast<const float*>(row.data);
+    return row.stride == 0 ? splat(*first) : PLAIT_ISA::load(first + i);
+  }
 };
 
 inline Line line_of(const ops::Quantized& tensor, int64_t i = 0, int64_t j = 0, int64_t k = 0) {

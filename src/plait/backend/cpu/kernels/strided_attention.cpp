@@ -33,25 +33,32 @@ class StridedTiles {
 
   const Block* keys(int64_t page) {
     if (std::exchange(held_[0][page & slot_mask_], page) != page) {
-      PageCopy copy;
-      GatheredRows rows = keys_.page(page);
-      rows.gather(copy.data(), upcoming(keys_, values_, page, 0));
-      pack_by_position<Format>(stored_keys(page), rows);
+      load(keys_.page(page), upcoming(keys_, values_, page, 0), [&](const GatheredRows& rows, const auto& between) {
+        pack_by_position<Format>(stored_keys(page), rows, between);
+      });
     }
     return stored_keys(page);
   }
 
   const Block* values(int64_t page) {
     if (std::exchange(held_[1][page & slot_mask_], page) != page) {
-      PageCopy copy;
-      GatheredRows rows = values_.page(page);
-      rows.gather(copy.data(), upcoming(values_, keys_, page, kSpanPages));
-      pack_by_channel<Format>(stored_values(page), 1, rows);
+      load(values_.page(page), upcoming(values_, keys_, page, kSpanPages),
+           [&](const GatheredRows& rows, const auto& between) {
+             pack_by_channel<Format>(stored_values(page), 1, rows, between);
+           });
     }
     return stored_values(page);
   }
 
  private:
+  /// Fetching is spread over both steps, since memory idles whenever it pauses.
+  static void load(GatheredRows rows, const GatheredRows& later, const auto& pack) {
+    constexpr int64_t kHalf = kPageTokens / 2;
+    PageCopy copy;
+    rows.gather(copy.data(), later, kHalf);
+    pack(rows, [&](int64_t part, int64_t parts) { later.fetch(share(kHalf, parts, part) + kHalf); });
+  }
+
   /// A span's keys are followed by its values, and those by the next span's keys.
   static GatheredRows upcoming(const KeySource& own, const KeySource& other, int64_t page, int64_t jump) {
     constexpr int64_t kAhead = 2;

@@ -23,18 +23,13 @@ class GatheredRows {
       origins_[first + i] = {&tensor, batch, place + i, head};
   }
 
-  /// Moves dense rows side by side into `memory`, and asks for `later` ones meanwhile. Rows a multiple of 1 KiB apart,
-  /// as those of one head often are, would evict each other from L1 if they were read in columns.
-  void gather(std::byte* memory, const GatheredRows& later) {
+  /// Moves dense rows side by side into `memory`, and asks for the first `later` ones meanwhile. Rows a multiple of 1
+  /// KiB apart, as those of one head often are, would evict each other from L1 if they were read in columns.
+  void gather(std::byte* memory, const GatheredRows& later, int64_t to_fetch = kBlock) {
     const int64_t bytes = width * bit_width(dtype) / 8;
     for (int64_t row = 0; row < kBlock; ++row, memory += round_up(bytes, kCacheLine)) {
-      if (dense && row < rows) {
-        const std::byte* source = std::exchange(addresses_[row], memory);
-        const bool alike = row < later.rows && later.width == width;
-        copy_bytes(memory, source, bytes, alike ? later.addresses_[row] : source);
-        if (alike) continue;
-      }
-      if (row < later.rows) later.fetch(row);
+      later.fetch(share(to_fetch, kBlock, row));
+      if (dense && row < rows) copy_bytes(memory, std::exchange(addresses_[row], memory), bytes);
     }
   }
 
@@ -51,13 +46,11 @@ class GatheredRows {
     return origin.tensor != nullptr ? line_of(*origin.tensor, origin.batch, origin.place, origin.head) : Line{};
   }
 
-  void fetch(int64_t row) const {
-    const std::byte* end = addresses_[row] + width * bit_width(dtype) / 8;
-    for (const std::byte* line = addresses_[row]; line < end; line += kCacheLine) fetch_line(line);
-  }
-
-  void fetch() const {
-    for (int64_t row = 0; row < rows; ++row) fetch(row);
+  void fetch(Interval some = {0, kBlock}) const {
+    const int64_t bytes = width * bit_width(dtype) / 8;
+    for (int64_t row = some.begin; row < std::min(some.end, rows); ++row) {
+      for (int64_t i = 0; i < bytes; i += kCacheLine) fetch_line(addresses_[row] + i);
+    }
   }
 
   bool dense;
@@ -121,21 +114,24 @@ class KeySource {
 struct alignas(kCacheLine) PageCopy : std::array<std::byte, kPageTokens * ops::Attention::kMaxHeadDim * sizeof(float)> {
 };
 
-/// Packs a page as panels that map channels to positions.
-template <class Format>
-void pack_by_position(typename Format::Block* panels, const GatheredRows& page) {
+/// Packs a page as panels that map channels to positions, and calls `between(part, parts)` all the way through.
+template <class Format, class Between>
+void pack_by_position(typename Format::Block* panels, const GatheredRows& page, const Between& between) {
   const int64_t blocks = ceil_div(page.width, kBlock);
   for (int half = 0; half < kPageTokens / kLanes; ++half) {
     for (int64_t block = 0; block < blocks; ++block) {
+      between(half * blocks + block, kPageTokens / kLanes * blocks);
       pack_across<Format>(panels[half / 2 * blocks + block], half % 2, page, {half * kLanes, block * kBlock});
     }
   }
 }
 
 /// Packs a page as blocks that map positions to channels, one for each panel, `stride` apart.
-template <class Format>
-void pack_by_channel(typename Format::Block* panels, int64_t stride, const GatheredRows& page) {
-  for (int half = 0; half < round_up(page.width, kBlock) / kLanes; ++half) {
+template <class Format, class Between>
+void pack_by_channel(typename Format::Block* panels, int64_t stride, const GatheredRows& page, const Between& between) {
+  const int64_t halves = round_up(page.width, kBlock) / kLanes;
+  for (int half = 0; half < halves; ++half) {
+    between(half, halves);
     pack_along<Format>(panels[half / 2 * stride], half % 2, page, {0, half * kLanes});
   }
 }

@@ -54,11 +54,10 @@ template <class Vector>
   return value;
 }
 
-/// Asks for a line, for the nearest cache or the next. Without the statement after it, GCC would take a function that
+/// Asks for a line, for L2. Without the statement after it, GCC would take a function that
 /// only fetches for one that does nothing, and drop its calls.
-template <bool kNearest = false>
 [[gnu::always_inline]] inline void fetch_line(const void* address) {
-  __builtin_prefetch(address, 0, kNearest ? 3 : 2);
+  __builtin_prefetch(address, 0, 2);
   asm volatile("");
 }
 
