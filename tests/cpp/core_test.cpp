@@ -21,7 +21,8 @@ TEST(Threads, RunEveryIndexOnceInJobAfterJob) {
       EXPECT_EQ(thread_count(), threads);
       for (int job = 0; job < 2000; ++job) {
         std::vector<int> visits(job % 23);
-        parallel_for(std::ssize(visits), [&](int64_t i) { parallel_for(2, [&](int64_t j) { visits[i] += int(j); }); });
+        parallel_for(std::ssize(visits),
+                     [&](int64_t i) { parallel_for(2, [&](int64_t j) { std::atomic_ref(visits[i]) += int(j); }); });
         ASSERT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
       }
     });

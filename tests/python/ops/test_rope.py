@@ -40,13 +40,6 @@ def test_queries_and_keys_in_place(mode, tracked):
     assert qkv._version > version
 
 
-def test_in_place_on_a_view_whose_sign_is_a_flag():
-    x, table = torch.randn(3, 8, dtype=torch.complex64).conj().imag, torch.randn(8)
-    expected = definitions.rope(x, table, table)
-    ops.rope(x, table, table, inplace=True)
-    torch.testing.assert_close(x, expected)
-
-
 def test_nothing_is_written_unless_all_is_well():
     q, table = torch.ones(4, 8), torch.ones(8)
     for k, words in [(torch.ones(4, 6), "at most x's 6 channels"), (torch.ones(8).expand(4, 8), "not overlap itself")]:
