@@ -12,9 +12,12 @@ target_sources(plait PUBLIC FILE_SET HEADERS BASE_DIRS src FILES
   src/plait/backend/operators/matmul.h
   src/plait/backend/operators/rope.h
   src/plait/backend/operators/routing.h
+  src/plait/comm/call.h
+  src/plait/comm/comm.h
   src/plait/core/dtype.h
   src/plait/core/error.h
   src/plait/core/export.h
+  src/plait/core/reduce_op.h
   src/plait/core/tensor.h
   src/plait/generate/generator.h
   src/plait/generate/options.h
@@ -26,6 +29,7 @@ set_target_properties(plait PROPERTIES
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/plait)
 install(TARGETS plait EXPORT plait FILE_SET HEADERS)
+plait_install_mpi_beside(plait DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(EXPORT plait NAMESPACE plait:: FILE plait-config.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(plait-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/plait-config-version.cmake DESTINATION ${package_folder})

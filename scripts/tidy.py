@@ -14,6 +14,8 @@ def chosen_commands(build: Path) -> list[dict[str, str]]:
     """Kernels are compiled for every instruction set. One covers them all, but for the headers that differ."""
 
     def wanted(entry: dict[str, str]) -> bool:
+        if "protocol_tests.dir" in entry["command"]:  # Its other files are in other programs too.
+            return Path(entry["file"]).name == "generic_backend.cpp"
         if "-DPLAIT_ISA=" not in entry["command"]:
             return not Path(entry["file"]).is_relative_to(ROOT / ".venv")
         return "-DPLAIT_ISA=generic " in entry["command"] or Path(entry["file"]).name == "quantise.cpp"

@@ -4,6 +4,7 @@ add_library(plait_portable OBJECT
   core/dtype.cpp
   core/file.cpp
   core/json.cpp
+  core/process.cpp
   core/safetensors.cpp
   core/system.cpp
   core/threads.cpp
@@ -58,13 +59,14 @@ target_include_directories(plait_portable SYSTEM PRIVATE ${PLAIT_JSON_INCLUDE})
 set_source_files_properties(generate/tuning.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(plait_portable PRIVATE OpenMP::OpenMP_CXX)
 
+add_subdirectory(comm)
 include(backend/cpu/paths.cmake)
-set(PLAIT_OBJECTS plait_portable ${PLAIT_CPU_PATHS} PARENT_SCOPE)
+set(PLAIT_OBJECTS plait_portable plait_comm ${PLAIT_CPU_PATHS} PARENT_SCOPE)
 set(PLAIT_AVX512_FLAGS ${PLAIT_AVX512_FLAGS} PARENT_SCOPE)
 
 # Links all of Plait into a target. The order matters: of the copies of an inline standard function the linker keeps
 # the first, which is then one that the oldest CPU to call it can run.
 function(plait_link_objects target)
-  target_link_libraries(${target} PRIVATE ${PLAIT_OBJECTS} OpenMP::OpenMP_CXX Threads::Threads)
+  target_link_libraries(${target} PRIVATE ${PLAIT_OBJECTS} OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
 endfunction()

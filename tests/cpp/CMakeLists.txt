@@ -4,9 +4,16 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
+set(protocol_tests comm/communicator_test.cpp comm/random_calls_test.cpp comm/ranks.cpp support/allocations.cpp)
+# Counts allocations, without replacing the allocator that a sanitizer brings.
+set(count_allocations LINKER:--wrap=_Znwm,--wrap=posix_memalign)
+
 add_executable(plait_tests
+  ${protocol_tests}
   attention_test.cpp
   checkpoint_test.cpp
+  combine_test.cpp
+  comm/schedule_test.cpp
   core_test.cpp
   generator_test.cpp
   kv_cache_test.cpp
@@ -15,14 +22,20 @@ add_executable(plait_tests
   rows_test.cpp
   search_test.cpp
   select_test.cpp
-  support/allocations.cpp
   support/kernel_test.cpp
   support/tiny_model.cpp)
 plait_link_objects(plait_tests)
 target_link_libraries(plait_tests PRIVATE GTest::gtest_main)
 target_compile_options(plait_tests PRIVATE -O1)
-# Counts allocations, without replacing the allocator that a sanitizer brings.
-target_link_options(plait_tests PRIVATE LINKER:--wrap=_Znwm,--wrap=posix_memalign)
+target_link_options(plait_tests PRIVATE ${count_allocations})
+
+set(lower_floors core/buffer.cpp core/check.cpp core/dtype.cpp core/process.cpp core/system.cpp backend/cpu/kernels/combine.cpp)
+list(TRANSFORM lower_floors PREPEND ${PROJECT_SOURCE_DIR}/src/plait/)
+add_executable(protocol_tests EXCLUDE_FROM_ALL ${protocol_tests} ${lower_floors} comm/generic_backend.cpp)
+target_include_directories(protocol_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(protocol_tests PRIVATE PLAIT_ISA=generic PLAIT_ISA_NAME="generic")
+target_link_libraries(protocol_tests PRIVATE plait_comm GTest::gtest_main ${CMAKE_DL_LIBS})
+target_link_options(protocol_tests PRIVATE ${count_allocations})
 
 if(PLAIT_AVX512_FLAGS)
   plait_add_cpu_path(emulated_dots ${PLAIT_AVX512_FLAGS} -include ${CMAKE_CURRENT_SOURCE_DIR}/support/emulated_dots.h)
@@ -33,7 +46,7 @@ add_test(NAME plait_tests COMMAND plait_tests --gtest_brief=1)
 
 # For the Python tests to run.
 if(PLAIT_PYTHON AND PLAIT_LIBRARY)
-  foreach(name operators translate)
+  foreach(name collectives operators translate)
     add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${name}.cpp)
     target_link_libraries(${name} PRIVATE plait)
   endforeach()

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "plait/backend/operands.h"
+#include "plait/backend/reduction.h"
 #include "plait/backend/strided_operands.h"
 #include "plait/core/buffer.h"
 #include "plait/core/function_ref.h"
@@ -59,6 +60,9 @@ struct Backend {
   void (*expert_ends)(const TensorView& sorted_ids, const TensorView& ends);
   bool (*sinkhorn)(const ops::Sinkhorn&);
   void (*sinkhorn_backward)(const ops::Sinkhorn&, const TensorView& dout, const TensorView& dcost);
+
+  /// Runs on the calling thread.
+  void (*combine)(const CombineArgs&);
 
   /// The device's measured limits, in bytes a second and in operations a second on weights of one type.
   double (*measure_read_bandwidth)();

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <sstream>
 #include <string>
+#include <string_view>
 
 #include "plait/core/error.h"
 
@@ -31,6 +32,17 @@ template <class Failure = InvalidArgument, class... Parts>
 template <class Failure = InvalidArgument, class... Parts>
 void require(bool holds, const Parts&... parts) {
   if (!holds) fail<Failure>(parts...);
+}
+
+/// The index of `given` in `names`. `what` is for the error, which lists them.
+template <class Range>
+size_t place_among(const Range& names, std::string_view given, std::string_view what) {
+  size_t place = 0;
+  for (const auto& name : names) {
+    if (name == given) return place;
+    ++place;
+  }
+  fail(what, " must be one of ", join(names), "; got \"", given, '"');
 }
 
 /// Prints as "1.5 GiB".

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include "plait/core/check.h"
 
 namespace plait {
@@ -10,14 +8,17 @@ namespace plait {
 /// refuses to work and cleans up nothing.
 class Process {
  public:
-  bool is_this_one() const { return id_ == getpid(); }
+  bool is_this_one() const { return generation_ == forks(); }
 
   void require_this_one(const char* object) const {
     require<Error>(is_this_one(), "this ", object, " was inherited through fork; make a new one in this process");
   }
 
  private:
-  pid_t id_ = getpid();
+  /// How many forks lie between the first process and this one. Unlike getpid, it costs no system call.
+  static int forks();
+
+  int generation_ = forks();
 };
 
 }  // namespace plait

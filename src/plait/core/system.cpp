@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <fstream>
 #include <limits>
+#include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -51,19 +51,35 @@ std::vector<fs::path> cgroups(const fs::path& root, const std::string& controlle
   return folders;
 }
 
+int numa_node(const fs::path& cpu_folder) {
+  std::error_code missing;
+  for (const auto& entry : fs::directory_iterator(cpu_folder, missing)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("node")) return std::stoi(name.substr(4));
+  }
+  return 0;
+}
+
 }  // namespace
 
-int Machine::usable_cores() const {
+std::vector<std::vector<int>> Machine::cores() const {
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-  std::set<int64_t> cores;
+  std::map<std::pair<int, int64_t>, std::vector<int>> by_node_and_core;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (known && !CPU_ISSET(cpu, &allowed)) continue;
-    const auto first_sibling =
-        read_number(root_ / concat("sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
-    if (known || first_sibling) cores.insert(first_sibling.value_or(cpu));
+    const fs::path folder = root_ / concat("sys/devices/system/cpu/cpu", cpu);
+    const auto first_sibling = read_number(folder / "topology/thread_siblings_list");
+    if (known || first_sibling) by_node_and_core[{numa_node(folder), first_sibling.value_or(cpu)}].push_back(cpu);
   }
-  int64_t count = std::ssize(cores);
+  std::vector<std::vector<int>> cores;
+  cores.reserve(by_node_and_core.size());
+  for (auto& [place, cpus] : by_node_and_core) cores.push_back(std::move(cpus));
+  return cores;
+}
+
+int Machine::usable_cores() const {
+  int64_t count = std::ssize(cores());
   const auto limit = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
     if (quota && period && *period > 0) count = std::min(count, *quota / *period);
   };

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 namespace plait {
 
@@ -10,6 +11,9 @@ namespace plait {
 class Machine {
  public:
   explicit Machine(std::filesystem::path root = "/") : root_(std::move(root)) {}
+
+  /// The CPUs of each physical core that the affinity mask allows, those of one NUMA node together.
+  std::vector<std::vector<int>> cores() const;
 
   /// The physical cores that the affinity mask and cgroup quotas allow.
   int usable_cores() const;
@@ -26,6 +30,15 @@ class Machine {
 
 /// The usable cores, as they were at the first call.
 int default_threads();
+
+/// Tells the core that this thread is spinning.
+inline void spin_once() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 /// $XDG_CACHE_HOME or ~/.cache; empty if neither can be known.
 std::filesystem::path user_cache_folder();

@@ -20,9 +20,7 @@ void wait_until(const Condition& condition) {
   constexpr int kSpinsBeforeYielding = 512;
   for (int spins = 0; spins < kSpinsBeforeYielding; ++spins) {
     if (condition()) return;
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#endif
+    spin_once();
   }
   while (!condition()) std::this_thread::yield();
 }

@@ -3,6 +3,7 @@
 // The entries of this instruction set's back end. The operands' headers say what each computes.
 
 #include "plait/backend/operands.h"
+#include "plait/backend/reduction.h"
 #include "plait/backend/strided_operands.h"
 
 namespace plait::cpu::PLAIT_ISA {
@@ -63,6 +64,9 @@ void sinkhorn_backward(const ops::Sinkhorn& call, const TensorView& dout, const 
 
 // select.cpp
 void select(const SelectArgs& args);
+
+// combine.cpp
+void combine(const CombineArgs& args);
 
 // limits.cpp
 double measure_read_bandwidth();

@@ -51,6 +51,7 @@ extern constinit const Backend kBackend{
     .expert_ends = expert_ends,
     .sinkhorn = sinkhorn,
     .sinkhorn_backward = sinkhorn_backward,
+    .combine = combine,
     .measure_read_bandwidth = measure_read_bandwidth,
     .measure_peak_rate = measure_peak_rate,
 };

@@ -1,0 +1,54 @@
+add_library(plait_comm OBJECT
+  bind.cpp
+  channels.cpp
+  collectives.cpp
+  communicator.cpp
+  courier.cpp
+  direct.cpp
+  executor.cpp
+  group.cpp
+  job.cpp
+  launch.cpp
+  layout.cpp
+  matcher.cpp
+  pipe.cpp
+  rendezvous.cpp
+  resources.cpp
+  rounds.cpp
+  selector.cpp
+  sequencer.cpp
+  slicer.cpp
+  traits.cpp
+  watch.cpp
+  algorithms/algorithms.cpp
+  algorithms/halving_doubling.cpp
+  algorithms/mesh.cpp
+  algorithms/nhr.cpp
+  algorithms/one_shot.cpp
+  algorithms/pairwise.cpp
+  algorithms/planner.cpp
+  algorithms/ring.cpp
+  algorithms/tree.cpp
+  algorithms/two_level.cpp
+  transports/heap.cpp
+  transports/socket.cpp)
+target_include_directories(plait_comm PRIVATE ${PROJECT_SOURCE_DIR}/src)
+
+if(PLAIT_LIBRARY OR PLAIT_PYTHON)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+endif()
+if(MPI_FOUND)
+  add_library(plait_mpi MODULE transports/mpi.cpp)
+  target_include_directories(plait_mpi PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(plait_mpi PRIVATE MPI::MPI_CXX Threads::Threads)
+  set_target_properties(plait_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
+
+# A library looks for the MPI module in its own folder. Further arguments go to install().
+function(plait_install_mpi_beside library)
+  if(TARGET plait_mpi)
+    add_dependencies(${library} plait_mpi)
+    install(TARGETS plait_mpi LIBRARY ${ARGN})
+  endif()
+endfunction()

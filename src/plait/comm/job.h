@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "plait/comm/transports/socket.h"
+#include "plait/comm/transports/transport.h"
+
+namespace plait::comm {
+
+/// What a rank in trouble tells other hosts about one of its communicators.
+struct Notice {
+  uint64_t group = 0;
+  int rank = 0;
+  /// The first round that it has not finished.
+  int64_t round = 0;
+  int awaited = 0;
+  /// Empty if it is only waiting.
+  std::string failure;
+};
+
+/// One rank's connections to all that were started with it. A communicator shares them with those split from it.
+class Job {
+ public:
+  struct Neighbour {
+    Socket socket;
+    Descriptor heap;
+  };
+
+  /// With one host there is no `network`.
+  Job(std::map<int, Neighbour> neighbours, std::unique_ptr<Transport> network, bool crowded)
+      : neighbours_(std::move(neighbours)), network_(std::move(network)), crowded_(crowded) {}
+
+  const Descriptor& heap_of(int neighbour) const { return neighbours_.at(neighbour).heap; }
+  Transport* network() const { return network_.get(); }
+  /// Whether this host has more ranks than CPUs for them.
+  bool crowded() const { return crowded_; }
+
+  /// The neighbours whose sockets have closed.
+  std::vector<int> gone() const;
+
+  /// A number that no other communicator of this rank has. The first one has 0.
+  int next_mailbox() { return ++mailboxes_; }
+
+  void announce(const Notice& notice) const;
+  /// The latest from each rank.
+  std::map<int, Notice> notices(uint64_t group);
+
+ private:
+  std::map<int, Neighbour> neighbours_;
+  std::unique_ptr<Transport> network_;
+  bool crowded_;
+  std::atomic<int> mailboxes_ = 0;
+  std::mutex mutex_;
+  std::map<uint64_t, std::map<int, Notice>> notices_;
+};
+
+}  // namespace plait::comm

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "plait/comm/pending.h"
+#include "plait/core/function_ref.h"
+
+namespace plait::comm {
+
+/// Runs tasks one at a time, in the order in which they came.
+class Sequencer {
+ public:
+  /// On the calling thread.
+  void run(FunctionRef<void()> task);
+  /// On a thread of its own, which starts with the first such task.
+  std::shared_ptr<Pending> start(std::function<void()> task);
+  /// Waits for every task. Later ones run on the calling thread. It must come before destruction.
+  void stop();
+
+ private:
+  class Task;
+
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::shared_ptr<Task>> queue_;
+  bool busy_ = false;
+  bool stopped_ = false;
+  std::thread thread_;
+};
+
+}  // namespace plait::comm

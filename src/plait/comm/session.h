@@ -1,0 +1,39 @@
+#pragma once
+
+#include "plait/comm/collectives.h"
+#include "plait/comm/courier.h"
+#include "plait/comm/sequencer.h"
+
+namespace plait::comm {
+
+/// The parts of a communicator. Its plans and works keep them alive.
+class Session {
+ public:
+  static Communicator open(std::unique_ptr<Group> group, Seconds timeout) {
+    const auto destroy = [](Session* session) {
+      if (session->process.is_this_one()) delete session;
+    };
+    return Communicator(std::shared_ptr<Session>(new Session(std::move(group), timeout), destroy));
+  }
+
+  /// Makes the calls under way fail, and waits for that.
+  void leave() {
+    if (!process.is_this_one()) return;
+    watch.leave();
+    sequencer.stop();
+    courier.stop();
+  }
+
+  const Process process;
+  const std::unique_ptr<Group> group;
+  Watch watch;
+  Collectives collectives;
+  Courier courier;
+  Sequencer sequencer;
+
+ private:
+  Session(std::unique_ptr<Group> ranks, Seconds timeout)
+      : group(std::move(ranks)), watch(*group, timeout), collectives(*group, watch), courier(*group, watch) {}
+};
+
+}  // namespace plait::comm

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plait/comm/transports/bell.h"
+#include "plait/core/buffer.h"
+
+namespace plait::comm {
+
+/// One message to or from another host. It keeps its bytes alive, and they are never the caller's: a network cannot be
+/// told to forget a buffer when a call fails.
+struct Transfer {
+  enum class State : uint8_t { done, pending, failed };
+
+  void finish(bool succeeded) {
+    state = succeeded ? State::done : State::failed;
+    bell->ring();
+  }
+
+  bool outgoing = false;
+  int peer = 0;
+  int tag = 0;
+  /// In `storage`, or in the same memory as the bell. A receive may have more room than its message needs.
+  std::span<std::byte> bytes;
+  Buffer storage;
+  std::shared_ptr<Bell> bell;
+  std::atomic<State> state = State::done;
+};
+
+/// A network that someone else implements. Only `connect` may block. After it, any thread may call.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  /// Before connecting, every rank offers the same number of bytes, and then polls for everyone's. Those still to come
+  /// are empty.
+  virtual void offer(const std::string& bytes) = 0;
+  virtual std::vector<std::string> offers() = 0;
+  /// Called only if there are several hosts.
+  virtual void connect() = 0;
+
+  /// Messages with one peer and tag arrive in order. Tags start at 1.
+  virtual void start(const std::shared_ptr<Transfer>& transfer) = 0;
+  /// Whether transfers move only while `progress` is being called.
+  virtual bool needs_polling() const = 0;
+  virtual void progress() = 0;
+
+  /// Tells every rank about trouble, as far as the network still allows. Neither throws.
+  virtual void announce(const std::string& bytes) = 0;
+  /// What has come since the last call.
+  virtual std::vector<std::string> announcements() = 0;
+  /// Says that a call has failed, so that shutting down must not wait long for other ranks.
+  virtual void expect_absences() = 0;
+};
+
+}  // namespace plait::comm

@@ -1,0 +1,16 @@
+#include "plait/core/process.h"
+
+#include <pthread.h>
+
+namespace plait {
+namespace {
+
+int fork_count = 0;  // Written only in a new child, which has one thread.
+
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { ++fork_count; });
+
+}  // namespace
+
+int Process::forks() { return fork_count; }
+
+}  // namespace plait
