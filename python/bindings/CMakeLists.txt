@@ -3,7 +3,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP arguments.cpp backend.cpp core.cpp generate.cpp module.cpp ops.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
+  arguments.cpp backend.cpp comm.cpp core.cpp elements.cpp generate.cpp module.cpp ops.cpp transport.cpp)
 plait_link_objects(_native)
 target_compile_definitions(_native PRIVATE
   PLAIT_VERSION="${PROJECT_VERSION}" PLAIT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
@@ -11,3 +12,4 @@ target_link_options(_native PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOU
 # With a run path to a system folder, PyTorch's OpenMP runtime could end up loaded beside another.
 set_target_properties(_native PROPERTIES SKIP_BUILD_RPATH ON)
 install(TARGETS _native LIBRARY DESTINATION plait COMPONENT python)
+plait_install_mpi_beside(_native DESTINATION plait COMPONENT python)

@@ -1,6 +1,5 @@
 #include "arguments.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/string_view.h>
 
 #include "plait/core/check.h"
@@ -9,18 +8,6 @@ namespace plait::python {
 namespace {
 
 std::string class_name(nb::handle value) { return nb::inst_name(value).c_str(); }
-
-std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
-  constexpr std::array kKnown{std::pair(Code::Float, DType::f32),   std::pair(Code::Bfloat, DType::bf16),
-                              std::pair(Code::Float, DType::f16),   std::pair(Code::Int, DType::int8),
-                              std::pair(Code::Int, DType::int32),   std::pair(Code::Int, DType::int64),
-                              std::pair(Code::Bool, DType::boolean)};
-  for (const auto& [code, known] : kKnown) {
-    if (dtype.code == static_cast<uint8_t>(code) && dtype.bits == bit_width(known)) return known;
-  }
-  return std::nullopt;
-}
 
 }  // namespace
 
@@ -49,7 +36,8 @@ TensorView Arguments::tensor(const char* name, bool may_be_int4) {
           shared->ndim);
   const bool pairs = may_be_int4 && shared->dtype == nb::dtype<uint8_t>();
   const auto dtype = pairs ? DType::int4 : dtype_of(shared->dtype);
-  if (!dtype) fail<InvalidType>(name, " has a type that no operator takes: ", describe("dtype"));
+  if (!dtype || dtype > DType::boolean)
+    fail<InvalidType>(name, " has a type that no operator takes: ", describe("dtype"));
 
   TensorView view{.data = static_cast<std::byte*>(shared->data) + shared->byte_offset,
                   .dtype = *dtype,
@@ -69,13 +57,6 @@ ops::Quantized Arguments::quantized(const char* name) {
   const std::string base = name;
   const TensorView scale = (*this)[(base + "_scale").c_str()];
   return {tensor(name, static_cast<bool>(scale)), scale, (*this)[(base + "_offset").c_str()]};
-}
-
-size_t Arguments::place_among(const char* name, std::initializer_list<std::string_view> names) const {
-  const auto given = value_or(name, *names.begin());
-  const auto* found = std::ranges::find(names, given);
-  if (found == names.end()) fail(name, " must be one of ", join(names), "; got \"", given, '"');
-  return found - names.begin();
 }
 
 template <class T>

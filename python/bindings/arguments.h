@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "plait/backend/operators/common.h"
+#include "plait/core/check.h"
 
 namespace plait::python {
 
@@ -38,13 +39,12 @@ class Arguments {
   /// The enumerator whose place a string has among `names`. By default, the first.
   template <class Enum>
   Enum choice(const char* name, std::initializer_list<std::string_view> names) const {
-    return static_cast<Enum>(place_among(name, names));
+    return static_cast<Enum>(place_among(names, value_or(name, *names.begin()), name));
   }
 
  private:
   nb::handle find(const char* name) const;
   TensorView tensor(const char* name, bool may_be_int4);
-  size_t place_among(const char* name, std::initializer_list<std::string_view> names) const;
   template <class T>
   static T convert(const char* name, nb::handle value);
 

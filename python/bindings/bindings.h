@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
 #include <optional>
 #include <string>
@@ -14,9 +15,16 @@ namespace nb = nanobind;
 void bind_core(nb::module_& module);
 void bind_backend(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_comm(nb::module_& module);
 void bind_generate(nb::module_& module);
 
 /// A weight type by name, or nothing for "auto". `argument` is for the error.
 std::optional<DType> parse_dtype(const char* argument, const std::string& name);
+DType parse_any_dtype(std::string_view name);
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype);
+
+inline void raise_pending_signal() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
 
 }  // namespace plait::python

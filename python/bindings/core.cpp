@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "plait/comm/call.h"
 #include "plait/core/check.h"
 
 namespace plait::python {
@@ -20,8 +21,9 @@ void raise_as(PyObject* type) {
 }
 
 template <class Failure>
-PyObject* define_error(nb::module_& module, const char* name, const char* doc, PyObject* base) {
-  PyObject* type = PyErr_NewExceptionWithDoc(concat("plait.", name).c_str(), doc, base, nullptr);
+PyObject* define_error(nb::module_& module, const char* name, const char* doc, PyObject* base,
+                       const char* package = "plait") {
+  PyObject* type = PyErr_NewExceptionWithDoc(concat(package, '.', name).c_str(), doc, base, nullptr);
   module.attr(name) = nb::handle(type);
   raise_as<Failure>(type);
   return type;
@@ -37,11 +39,32 @@ std::optional<DType> parse_dtype(const char* argument, const std::string& name) 
   return std::nullopt;
 }
 
+DType parse_any_dtype(std::string_view name) {
+  std::array<std::string_view, static_cast<size_t>(DType::e8m0) + 1> names;
+  for (size_t index = 0; index < names.size(); ++index) names[index] = to_string(static_cast<DType>(index));
+  return static_cast<DType>(place_among(names, name, "dtype"));
+}
+
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
+  using enum nb::dlpack::dtype_code;
+  using enum DType;
+  static constexpr std::pair<nb::dlpack::dtype_code, DType> kKnown[]{
+      {Float, f32},    {Bfloat, bf16},        {Float, f16},        {Float, f64},
+      {Bool, boolean}, {Int, int8},           {Int, int16},        {Int, int32},
+      {Int, int64},    {UInt, uint8},         {UInt, uint16},      {UInt, uint32},
+      {UInt, uint64},  {Float8_E4M3FN, e4m3}, {Float8_E5M2, e5m2}, {Float8_E8M0FNU, e8m0}};
+  for (const auto& [code, known] : kKnown) {
+    if (dtype.code == static_cast<uint8_t>(code) && dtype.bits == bit_width(known)) return known;
+  }
+  return std::nullopt;
+}
+
 void bind_core(nb::module_& module) {
   // Later translators are tried first, so bases come before what derives from them.
   PyObject* base = define_error<Error>(module, "Error", "The base of Plait's errors, bad arguments aside.", nullptr);
   define_error<CheckpointError>(module, "CheckpointError", "A checkpoint is missing, damaged or unsupported.", base);
   define_error<OutOfMemoryError>(module, "OutOfMemoryError", "The work does not fit in memory.", base);
+  define_error<comm::CommError>(module, "CommError", "A rank died, stalled or disagreed.", base, "plait.comm");
   raise_as<InvalidArgument>(PyExc_ValueError);
   raise_as<InvalidType>(PyExc_TypeError);
 }

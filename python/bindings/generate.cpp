@@ -52,10 +52,6 @@ struct PythonRequest {
   }
 };
 
-void raise_pending_signal() {
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 /// Waits without the GIL, coming back often enough that Ctrl-C feels immediate.
 void await(const Request& request, bool (Request::*condition)(std::chrono::milliseconds) const) {
   const auto holds_soon = [&] {

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if page.exists()]
 HUB_NAME = re.compile(r"(?:HuggingFaceTB|openai-community|distilbert|google-t5|google)/[\w.-]+")
 # Set-up, builds and benchmarks against peers have checks of their own.
-COMMAND = re.compile(r"(\w+=\S+ )*(plait |scripts/plait (generate|info)|printf )")
+COMMAND = re.compile(r"(\w+=\S+ )*(plait |scripts/plait (generate|info|bench comm)|printf )")
 
 
 def blocks(page, language):

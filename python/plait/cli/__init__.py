@@ -7,7 +7,7 @@ from typing import NoReturn
 import typer
 
 from plait import Error
-from plait.cli import _bench, _generate, _info, _tune
+from plait.cli import _bench, _bench_comm, _generate, _info, _tune
 from plait.cli._terminal import report
 
 __all__ = ["main"]
@@ -33,6 +33,7 @@ def main() -> NoReturn:
 def _application() -> typer.Typer:
     bench = typer.Typer(help="Measure speed on this machine.")
     bench.command("generate")(_bench.generate)
+    bench.command("comm")(_bench_comm.comm_command)
 
     plait = typer.Typer(
         help="Run large generative models on the hardware you already have.",

@@ -1,0 +1,68 @@
+"""Callers' arrays and types, whatever their framework. No framework is imported before it is needed."""
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from plait import _native
+
+Array = Any
+DType = Any
+
+# Plait's names where they differ from NumPy's and PyTorch's. NumPy has only the first three.
+_LONG_NAMES = {
+    "f16": "float16",
+    "f32": "float32",
+    "f64": "float64",
+    "bf16": "bfloat16",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e8m0": "float8_e8m0fnu",
+}
+_SHORT_NAMES = {long: short for short, long in _LONG_NAMES.items()}
+
+
+def share(array: Array) -> Array:
+    """A tensor as a capsule, which is quicker than its `__dlpack__` and suits parameters too. Others stay."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return array
+    if array.is_neg():
+        raise ValueError("a tensor must hold its values as they read, got a lazily negated view; use resolve_neg()")
+    try:
+        return torch._C._to_dlpack(array)
+    except (RuntimeError, BufferError) as error:
+        raise TypeError(f"a tensor must be dense and on the CPU, got a {array.layout} one on {array.device}") from error
+
+
+def _is_torch(dtype: DType) -> bool:
+    return type(dtype).__module__ == "torch"
+
+
+def short_name(dtype: DType) -> str:
+    """Plait's name for a type of NumPy or PyTorch, or for a name of theirs."""
+    if not isinstance(dtype, str) and not _is_torch(dtype):
+        import numpy
+
+        dtype = numpy.dtype(dtype)
+    name = str(dtype).removeprefix("torch.")
+    return _SHORT_NAMES.get(name, name)
+
+
+def allocate(shape: int | Sequence[int], dtype: DType, allocate_bytes: Callable[[int], Array]) -> Array:
+    """An array over NumPy bytes. It is a tensor if the type is PyTorch's, or one that NumPy lacks."""
+    sizes = [operator.index(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+    count = math.prod(sizes)
+    if min(sizes, default=0) < 0 or count > 2**40:
+        raise ValueError(f"empty: shape must have sizes of 0 or more, and at most 2^40 elements, got {shape}")
+    name = short_name(dtype)
+    width = _native.element_bytes(name)
+    memory = allocate_bytes(max(count, 1) * width)
+    name = _LONG_NAMES.get(name, name)
+    if _is_torch(dtype) or name.startswith(("bfloat", "float8")):
+        import torch
+
+        memory, name = torch.from_numpy(memory), getattr(torch, name)
+    return memory.view(name)[:count].reshape(sizes)

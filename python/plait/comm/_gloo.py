@@ -1,0 +1,145 @@
+"""PyTorch's store and Gloo as a transport. `transport.h` says what each method must do."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from plait._native import CommError, Transfer
+
+# Plait's own waits have the timeout. One of Gloo's would close the connections, even under a receive posted early.
+_NEVER = timedelta(days=365)
+_UNUSED_TAG = 0
+_STORE_PATIENCE = 0.25
+
+
+def store_of(group: dist.ProcessGroup | None) -> tuple[Store, int, int]:
+    group = dist.distributed_c10d._get_default_group() if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"from_torch: group must be a process group that this rank is in, got {group!r}")
+    return dist.distributed_c10d._get_process_group_store(group), group.rank(), group.size()
+
+
+def find_store(timeout: float) -> tuple[Store, int, int]:
+    """The store that torchrun's variables name, with the rank and the size."""
+    if dist.is_initialized():
+        return store_of(None)
+    try:
+        store, rank, size = next(rendezvous("env://", timeout=_duration(timeout)))
+    except dist.DistError as error:
+        raise CommError(f"init: could not meet the other ranks: {str(error).splitlines()[0]}") from error
+    return store, rank, size
+
+
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=min(seconds, _NEVER.total_seconds()))
+
+
+def _in_background(task: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=task, name="plait-gloo", daemon=True)
+    thread.start()
+    return thread
+
+
+class _Waits:
+    """Gloo reports a transfer only to a thread that waits for it, so each has one."""
+
+    def __init__(self, group: dist.ProcessGroupGloo) -> None:
+        self._group: Any = group  # PyTorch's stubs lack the methods of this and of the store.
+        self._process = os.getpid()
+        self._threads: dict[threading.Thread, int] = {}  # With their peers.
+
+    def start(self, transfer: Transfer) -> None:
+        post = self._group.send if transfer.outgoing else self._group.recv
+        try:
+            work = post([torch.frombuffer(transfer.memory, dtype=torch.uint8)], transfer.peer, transfer.tag)
+        except RuntimeError:
+            transfer.finish(False)
+            return
+
+        def wait() -> None:
+            try:
+                transfer.finish(work.wait(_NEVER))
+            except RuntimeError:
+                transfer.finish(False)
+            del self._threads[thread]
+
+        thread = threading.Thread(target=wait, name="plait-gloo", daemon=True)
+        self._threads[thread] = transfer.peer
+        thread.start()
+
+    def end(self) -> None:
+        """A thread that Gloo woke during Python's exit would abort the process. A timeout wakes them now."""
+        waiting = self._threads.copy() if self._process == os.getpid() else {}
+        for peer in set(waiting.values()):
+            with suppress(RuntimeError):
+                self._group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        for thread in waiting.keys() - {threading.current_thread()}:
+            thread.join(1)
+
+
+class Gloo:
+    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size = rank, size
+        self._timeout = timeout
+        # Every communicator gets fresh keys, also after a restart that keeps the store.
+        attempt = f"plait/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._store: Any = PrefixStore(f"{attempt}/{store.add(f'{attempt}/joins of {rank}', 1)}", store)
+        self._offers = 0
+        self._board: list[bytes] = []
+        self._heard = 0
+        self._reader: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    def offer(self, offered: bytes) -> None:
+        self._offers += 1
+        self._post(f"offers {self._offers}", offered)
+
+    def offers(self) -> list[bytes]:
+        by_rank = dict(self._read(f"offers {self._offers}"))
+        return [by_rank.get(rank, b"") for rank in range(self.size)]
+
+    def connect(self) -> None:
+        store = PrefixStore("gloo", self._store)
+        self._waits = _Waits(dist.ProcessGroupGloo(store, self.rank, self.size, _duration(self._timeout)))
+        weakref.finalize(self, self._waits.end)
+
+    def start(self, transfer: Transfer) -> None:
+        self._waits.start(transfer)
+
+    # The store's host may be the one that has stalled, so a rank in trouble never waits long for it.
+
+    def announce(self, notice: bytes) -> None:
+        def post() -> None:
+            with suppress(RuntimeError):
+                self._post("board", notice)
+
+        _in_background(post).join(_STORE_PATIENCE)
+
+    def announcements(self) -> list[bytes]:
+        def read() -> None:
+            with suppress(RuntimeError):
+                self._board = [notice for _, notice in self._read("board")]
+
+        with self._lock:
+            if self._reader is None or not self._reader.is_alive():
+                self._reader = _in_background(read)
+                self._reader.join(_STORE_PATIENCE)
+            news = self._board[self._heard :]
+            self._heard += len(news)
+            return news
+
+    def _post(self, key: str, entry: bytes) -> None:
+        self._store.append(key, f"{self.rank}:{entry.hex()} ")
+
+    def _read(self, key: str) -> list[tuple[int, bytes]]:
+        entries = self._store.get(key).decode().split() if self._store.check([key]) else []
+        return [(int(rank), bytes.fromhex(text)) for rank, _, text in (entry.partition(":") for entry in entries)]

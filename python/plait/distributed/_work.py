@@ -1,0 +1,100 @@
+"""One call of `torch.distributed`: its collectives, and the copies that its tensors need before and after."""
+
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from plait import comm
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def readable(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided:
+        raise TypeError(f'the "plait" backend takes dense tensors, got a {tensor.layout} one')
+    return tensor.resolve_neg().contiguous()
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    _check_one_type(tensors)
+    return torch.cat([readable(tensor).detach().view(-1) for tensor in tensors])
+
+
+def _check_one_type(tensors: Sequence[Tensor]) -> None:
+    if len(types := {tensor.dtype for tensor in tensors}) != 1:
+        raise TypeError(f"a list must have tensors of one type, got {sorted(map(str, types))}")
+
+
+class Work(dist.Work):
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._outputs = list(outputs)
+        self._started: list[comm.Work] = []
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._lock = threading.Lock()
+
+    def writable(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a contiguous copy that goes back into it."""
+        dense = readable(tensor)
+        if dense is not tensor:
+            self._copies.append((tensor, dense))
+        return dense
+
+    def writable_as_one(self, tensors: Sequence[Tensor]) -> Tensor:
+        _check_one_type(tensors)
+        sizes = [tensor.numel() for tensor in tensors]
+        whole = tensors[0].new_empty(sum(sizes))
+        self._copies += [
+            (tensor, part.view(tensor.shape)) for tensor, part in zip(tensors, whole.split(sizes), strict=True)
+        ]
+        return whole
+
+    def of(self, *started: comm.Work | None) -> "Work":
+        self._started = [work for work in started if work is not None]
+        return self
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for work in self._started:
+            work.wait(timeout=timeout.total_seconds() if timeout else None)
+        if self._copies:
+            with self._lock, torch.inference_mode():
+                for tensor, dense in self._copies:
+                    tensor.copy_(dense)
+                self._copies = []
+        return True
+
+    def is_completed(self) -> bool:
+        return all(work.done() for work in self._started) and self.wait()
+
+    def is_success(self) -> bool:
+        return self.is_completed()
+
+    def result(self) -> list[Tensor]:
+        return self._outputs
+
+    def _source_rank(self) -> int | None:  # type: ignore[override]
+        return self._started[0].source
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+
+        def complete() -> None:
+            try:
+                self.wait()
+            except comm.CommError as error:
+                future.set_exception(error)
+            else:
+                future.set_result(self._outputs)
+
+        # Only a chained future fails in a way that DDP understands.
+        chained = future.then(lambda done: done.wait())
+        # Each has a thread, since a callback may wait for a later future.
+        threading.Thread(target=complete, name="plait-future").start()
+        return chained

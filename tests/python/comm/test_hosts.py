@@ -1,0 +1,78 @@
+"""Two hosts, which are network namespaces joined by a virtual cable."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from comm.ranks import output_of, started
+
+PROGRAM = Path(__file__).with_name("across_hosts.py")
+ADDRESSES = ["10.7.0.1", "10.7.0.2"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--timeout", "200"]
+GLOO = {"GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1"}
+
+
+def inside(holder, spaces="-Unu"):
+    return ["nsenter", "--preserve-credentials", *(f"-{space}" for space in spaces[1:]), "-t", str(holder)]
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """For each host, a process that holds its namespaces."""
+    with ExitStack() as cleanup:
+        holders = []
+        for number in range(2):
+            unshare = [*inside(holders[0], "-U"), "unshare", "-nu"] if holders else ["unshare", "-Urnu"]
+            hold = ["sh", "-c", f"hostname host{number} && ip link set lo up && echo up && exec cat"]
+            (holder,) = cleanup.enter_context(started([([*unshare, *hold], {})]))
+            if holder.stdout.readline() != "up\n":
+                pytest.skip(f"this system allows no namespaces: {holder.stderr.read()}")
+            holders.append(holder.pid)
+        cable = f"ip link add cable type veth peer name cable netns {holders[1]}"
+        subprocess.run([*inside(holders[0]), *cable.split()], check=True)
+        for holder, address in zip(holders, ADDRESSES, strict=True):
+            plug = f"ip address add {address}/24 dev cable && ip link set cable up"
+            subprocess.run([*inside(holder), "sh", "-c", plug], check=True)
+        yield holders
+
+
+@pytest.mark.parametrize("first", [2, 3])
+def test_over_mpi(hosts, tmp_path, first):
+    remote_shell = tmp_path / "remote"
+    remote_shell.write_text(f'#!/bin/sh\nshift\nexec {" ".join(inside(hosts[1], "-nu"))} sh -c "$*"\n')
+    remote_shell.chmod(0o755)
+    command = [*inside(hosts[0]), *MPIRUN, "-H", f"{ADDRESSES[0]}:{first},{ADDRESSES[1]}:{4 - first}", "-n", 4]
+    variables = {"OMPI_MCA_plm_rsh_agent": str(remote_shell), "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"}
+    variables["OMPI_MCA_rtc"] = "^hwloc"  # Daemons that share a real host would share its topology file.
+    with started([([*command, sys.executable, PROGRAM, first], variables)]) as (process,):
+        assert output_of(process) == "passed\n" * 4
+
+
+def test_over_gloo_with_torchrun(hosts):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    commands = [
+        ([*inside(host), *torchrun, f"--node-rank={number}", f"--master-addr={ADDRESSES[0]}", PROGRAM, 2], GLOO)
+        for number, host in enumerate(hosts)
+    ]
+    with started(commands) as processes:
+        assert [output_of(process) for process in processes] == ["passed\n" * 2] * 2
+
+
+def test_over_gloo_on_uneven_hosts_where_a_rank_is_killed(hosts):
+    # torchrun would end the survivors before they could say anything.
+    variables = GLOO | {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29400", "WORLD_SIZE": "4"}
+    commands = [
+        ([*inside(hosts[rank // 3]), sys.executable, PROGRAM, 3, "kill"], variables | {"RANK": str(rank)})
+        for rank in range(4)
+    ]
+    with started(commands) as processes:
+        assert [output_of(process) for process in processes[:3]] == ["passed\n"] * 3
+
+
+def test_the_cpp_example_under_mpirun(hosts):
+    example = Path(__file__).parents[3] / "build/dev/tests/cpp/collectives"
+    with started([([*inside(hosts[0]), *MPIRUN, "-n", 3, example], {})]) as (process,):
+        assert output_of(process) == "mean rank 1, last sum 9\n"

@@ -1,0 +1,189 @@
+"""Launchers, deaths and signals."""
+
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+import plait
+from comm.ranks import output_of, python_ranks, started
+from processes import error_line, run_plait, run_python
+
+PRELUDE = """
+import os, sys, time, numpy as np, plait
+comm = plait.comm.init(timeout=60)
+x = np.ones(3_000_000)
+def report(call):
+    try:
+        print("ready", flush=True)
+        while True:
+            call()
+    except (plait.comm.CommError, KeyboardInterrupt) as error:
+        print(repr(error))
+"""
+
+
+def wait_until_ready(processes):
+    for process in processes:
+        assert process.stdout.readline() == "ready\n", process.stderr.read()
+
+
+def shared_names():
+    return sorted(Path("/dev/shm").iterdir()), Path("/proc/net/unix").read_text().count("@plait/")
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["comm.all_reduce(x, op='max')", "comm.barrier(async_op=True).wait()", "comm.recv(x, 1 if comm.rank != 1 else 0)"],
+)
+def test_a_killed_rank_is_named_by_all_and_leaves_nothing(call):
+    before = shared_names()
+    # A forked child, such as a data loader's, must not keep the rank alive in its neighbours' eyes.
+    program = f"{PRELUDE}\nif os.fork() == 0: os._exit(len(sys.stdin.read()))\nreport(lambda: {call})"
+    with python_ranks(3, program) as processes:
+        wait_until_ready(processes)
+        processes[1].kill()
+        for survivor in processes[::2]:
+            assert "rank 1 has died" in output_of(survivor, timeout=10)
+    assert shared_names() == before
+
+
+def test_ctrl_c_ends_a_wait_and_tells_the_others():
+    program = f"{PRELUDE}\nreport(comm.barrier if comm.rank < 2 else lambda: comm.recv(x, 1))"
+    with python_ranks(3, program) as processes:
+        wait_until_ready(processes)
+        with pytest.raises(subprocess.TimeoutExpired):
+            processes[0].wait(0.3)
+        processes[0].send_signal(signal.SIGINT)
+        first, *others = (output_of(process, timeout=10) for process in processes)
+    assert "KeyboardInterrupt" in first
+    assert all("rank 0 was interrupted" in other for other in others)
+
+
+def test_exiting_with_calls_under_way_does_not_wait_for_them():
+    program = f"{PRELUDE}\ncomm.all_reduce(x, async_op=True), comm.recv(x, async_op=True)\nif comm.rank: input()"
+    with python_ranks(2, program.replace("comm.all_reduce", "comm.rank or comm.all_reduce")) as processes:
+        assert output_of(processes[0], timeout=20) == ""
+
+
+def test_a_forked_child_is_refused_and_harms_nothing():
+    program = f"""{PRELUDE}
+shared = comm.empty(5000, "f32")
+shared[:] = 1
+if os.fork() == 0:
+    try:
+        comm.barrier()
+    except plait.Error as error:
+        print(error)
+    del shared
+    sys.exit()
+os.wait()
+comm.all_reduce(shared)
+print(shared.sum())
+"""
+    with python_ranks(2, program) as processes:
+        for process in processes:
+            refusal, total = output_of(process).splitlines()
+            assert "inherited through fork" in refusal
+            assert total == "10000.0"
+
+
+def test_two_torchrun_jobs_with_one_run_id_never_meet():
+    program = (
+        f"{PRELUDE}\nx[:] = int(os.environ['MASTER_PORT'])\ncomm.all_reduce(x)\nprint(x[-1], 'torch' in sys.modules)"
+    )
+    common = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "127.0.0.1"}
+    ranks = [{"RANK": rank, "LOCAL_RANK": rank, "MASTER_PORT": port} for rank in "01" for port in "12"]
+    with started(([sys.executable, "-c", program], common | rank) for rank in ranks) as processes:
+        assert [output_of(process) for process in processes] == ["2.0 False\n", "4.0 False\n"] * 2
+
+
+def test_sbatch_alone_is_one_rank():
+    program = "import plait; print(plait.comm.init().size)"
+    assert run_python(program, env={"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}) == "1\n"
+
+
+def test_ranks_that_never_come_are_named():
+    with pytest.raises(plait.comm.CommError, match="ranks 0, 2 did not join"):
+        plait.comm.join(uuid.uuid4().hex, 1, 3, timeout=0.05)
+
+
+def test_ranks_with_different_algorithms_do_not_start():
+    program = "import os, plait; plait.comm.init(algorithm=['ring', 'nhr'][int(os.environ['PLAIT_RANK'])])"
+    with python_ranks(2, program) as processes:
+        for process in processes:
+            message = process.communicate(timeout=60)[1].splitlines()[-1]
+            assert all(part in message for part in ("disagree", "all_reduce=ring", "all_reduce=nhr"))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_gets_nothing_from_a_rank():
+    stranger = """
+import os, re, socket, time
+while not (names := re.findall(r"@(plait/0/\\w+/0)\\n", open("/proc/net/unix").read())):
+    time.sleep(0.01)
+os.setuid(65534)
+connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+connection.connect("\\0" + names[0])
+print(connection.recv(4096))
+"""
+    rank = "import plait, uuid; plait.comm.join(uuid.uuid4().hex, 0, 2, timeout=60)"
+    # In a namespace of its own, the only socket to be found is this rank's.
+    script = '"$0" -c "$1" & "$0" -c "$2"; kill $!'
+    if subprocess.run(["unshare", "-n", "true"], capture_output=True, check=False).returncode != 0:
+        pytest.skip("this system allows no network namespaces")
+    with started([(["unshare", "-n", "sh", "-c", script, sys.executable, rank, stranger], {})]) as (process,):
+        assert output_of(process) == "b''\n"
+
+
+def test_bind_gives_each_rank_its_own_cores_once():
+    if plait._native.system_info()["threads"] < 2:
+        pytest.skip("it needs two cores")
+    program = (
+        "import os, plait; cpus = plait.comm.bind(); assert cpus == plait.comm.bind(); print(*os.sched_getaffinity(0))"
+    )
+    with python_ranks(2, program) as processes:
+        first, second = (set(map(int, output_of(process).split())) for process in processes)
+    assert not first & second
+    assert first | second == os.sched_getaffinity(0)
+
+
+@pytest.mark.parametrize(
+    ("operation", "flags", "factor"),
+    [
+        ("all_reduce", ["-d", "bfloat16", "-o", "avg"], 4 / 3),
+        ("reduce", ["-o", "prod", "-r", "2", "-d", "int8"], 1),
+        ("broadcast", ["-r", "1", "--registered"], 1),
+        ("all_gather", ["--registered"], 2 / 3),
+        ("gather", ["-d", "half"], 2 / 3),
+        ("reduce_scatter", ["-o", "max", "--registered"], 2 / 3),
+        ("scatter", [], 2 / 3),
+        ("alltoall", ["-d", "uint64"], 2 / 3),
+        ("sendrecv", [], 1),
+    ],
+)
+def test_the_benchmark_has_nccl_tests_columns(operation, flags, factor):
+    process = run_plait("bench", "comm", operation, "--ranks", 3, "-b", 96, "-e", "1M", "-f", 64, "-n", 2, *flags)
+    assert process.returncode == 0, process.stderr
+    rows = [line.split() for line in process.stdout.splitlines() if not line.startswith("#")]
+    assert [(row[0], row[8], row[12]) for row in rows] == [(str(size), "0", "0") for size in (96, 6144, 393216)]
+    time, algbw, busbw = map(float, rows[-1][5:8])
+    assert (algbw, busbw) == pytest.approx((393.216 / time, factor * 393.216 / time), abs=0.02, rel=0.01)
+    assert "# Out of bounds values : 0 OK" in process.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["all_reduse"], "OPERATION must be one of all_reduce"),
+        (["all_reduce", "-d", "complex64"], "-d must be one of"),
+        (["all_reduce", "-b", "2K", "-e", "1K"], "got 2048 and 1024"),
+        (["reduce", "-r", "2"], "root must be from 0 to 1"),
+    ],
+)
+def test_the_benchmark_names_a_bad_flag(arguments, message):
+    assert message in error_line(run_plait("bench", "comm", *arguments))
