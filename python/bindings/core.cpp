@@ -64,7 +64,9 @@ void bind_core(nb::module_& module) {
   PyObject* base = define_error<Error>(module, "Error", "The base of Plait's errors, bad arguments aside.", nullptr);
   define_error<CheckpointError>(module, "CheckpointError", "A checkpoint is missing, damaged or unsupported.", base);
   define_error<OutOfMemoryError>(module, "OutOfMemoryError", "The work does not fit in memory.", base);
-  define_error<comm::CommError>(module, "CommError", "A rank died, stalled or disagreed.", base, "plait.comm");
+  // Programs written for torch.distributed catch RuntimeError.
+  const nb::tuple both = nb::make_tuple(nb::handle(base), nb::handle(PyExc_RuntimeError));
+  define_error<comm::CommError>(module, "CommError", "A rank died, stalled or disagreed.", both.ptr(), "plait.comm");
   raise_as<InvalidArgument>(PyExc_ValueError);
   raise_as<InvalidType>(PyExc_TypeError);
 }

@@ -33,6 +33,7 @@ def comm_command(
     op: Annotated[str, typer.Option("-o", "--op", metavar="OP", help="sum, prod, max, min or avg.")] = "sum",
     root: Annotated[int, typer.Option("-r", "--root", min=0, max=2**16, metavar="RANK", help="The root.")] = 0,
     check: Annotated[int, typer.Option("-c", "--check", min=0, metavar="0|1", help="Count wrong elements.")] = 1,
+    gpus: Annotated[int, typer.Option("-g", "--ngpus", min=1, max=1, hidden=True)] = 1,  # Habitual in nccl-tests.
     ranks: Annotated[
         int | None, typer.Option(min=1, max=1024, metavar="N", help="Ranks to start. With no launcher, 2.")
     ] = None,

@@ -1,11 +1,12 @@
 """A group of ranks, and the calls that they make together."""
 
 import operator
-import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Literal, Self, overload
 
 from plait import _native
+from plait._closing import close_when_dropped
 from plait.comm._arrays import Array, DType, allocate, share
 from plait.comm._work import InFlight, Plan, Work
 
@@ -24,14 +25,11 @@ def _numbers(name: str, values: Counts) -> list[int]:
 
 def _messages(sends: Iterable[Message], recvs: Iterable[Message]) -> _native.Messages:
     def complete(array: Array, peer: int | None, tag: int = 0) -> tuple[Array, int, int]:
+        if peer == _ANY_RANK:
+            raise ValueError(f"peer must be a rank, or for a receive from any, None; got {peer}")
         return share(array), _ANY_RANK if peer is None else peer, tag
 
     return _native.Messages([complete(*send) for send in sends], [complete(*recv) for recv in recvs])
-
-
-def _leave(native: _native.Communicator, in_flight: InFlight) -> None:
-    """The arrays of calls under way must outlive this."""
-    native.close(False)
 
 
 class Communicator:
@@ -45,7 +43,7 @@ class Communicator:
     def __init__(self, native: _native.Communicator) -> None:
         self._native = native
         self._in_flight = InFlight()
-        weakref.finalize(self, _leave, native, self._in_flight)
+        close_when_dropped(self, partial(native.close, False), self._in_flight)
 
     def __repr__(self) -> str:
         return f"<plait.comm.Communicator: rank {self.rank} of {self.size}>"
@@ -211,7 +209,7 @@ class Communicator:
             call = self._call(operation, out, x, op, root, counts, offsets)
         else:
             raise ValueError("plan: all_to_all, and nothing else, has separate counts and offsets to send and receive")
-        return Plan(self._native.plan(call, share(scratch)), call, self)
+        return Plan(self._native.plan(call, share(scratch)), call, self, [out, x, scratch])
 
     def split(self, color: int | None, *, key: int = 0) -> "Communicator | None":
         """The ranks of one colour, ordered by key and then by rank. Every rank calls it; None joins no group."""

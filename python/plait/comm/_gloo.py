@@ -2,6 +2,7 @@
 
 import os
 import threading
+import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -90,9 +91,13 @@ class Gloo:
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size = rank, size
         self._timeout = timeout
-        # Every communicator gets fresh keys, also after a restart that keeps the store.
-        attempt = f"plait/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._store: Any = PrefixStore(f"{attempt}/{store.add(f'{attempt}/joins of {rank}', 1)}", store)
+        self._root: Any = store
+        self._token = uuid.uuid4().hex
+        self._answered: set[str] = set()
+        self._store: Any = PrefixStore(f"plait/{self._token}", store) if rank == 0 else None
+        if rank > 0:
+            self._root.append("plait/tokens", f"{self._token} ")
+        self._unposted: bytes | None = None
         self._offers = 0
         self._board: list[bytes] = []
         self._heard = 0
@@ -101,9 +106,16 @@ class Gloo:
 
     def offer(self, offered: bytes) -> None:
         self._offers += 1
-        self._post(f"offers {self._offers}", offered)
+        self._unposted = offered
 
     def offers(self) -> list[bytes]:
+        if self._offers == 1:
+            self._agree_on_keys()
+        if self._store is None:
+            return [b""] + [self._unposted or b""] * (self.size - 1)  # Only rank 0 is known to be missing.
+        if self._unposted is not None:
+            self._post(f"offers {self._offers}", self._unposted)
+            self._unposted = None
         by_rank = dict(self._read(f"offers {self._offers}"))
         return [by_rank.get(rank, b"") for rank in range(self.size)]
 
@@ -136,6 +148,15 @@ class Gloo:
             news = self._board[self._heard :]
             self._heard += len(news)
             return news
+
+    def _agree_on_keys(self) -> None:
+        """A store outlives communicators and restarts. So rank 0 answers each rank's fresh token with its own."""
+        if self.rank == 0 and self._root.check(["plait/tokens"]):
+            for token in set(self._root.get("plait/tokens").decode().split()) - self._answered:
+                self._root.set(f"plait/answer {token}", self._token)
+                self._answered.add(token)
+        elif self._store is None and self._root.check([answer := f"plait/answer {self._token}"]):
+            self._store = PrefixStore(f"plait/{self._root.get(answer).decode()}", self._root)
 
     def _post(self, key: str, entry: bytes) -> None:
         self._store.append(key, f"{self.rank}:{entry.hex()} ")

@@ -1,8 +1,10 @@
 """Calls that are under way, and plans for later ones."""
 
 import math
-from collections import deque
-from typing import TYPE_CHECKING
+import threading
+from collections import OrderedDict
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from plait import _native
 
@@ -20,6 +22,7 @@ class Work:
     def wait(self, *, timeout: float | None = None) -> None:
         """Raise what made the call fail. After `TimeoutError` or Ctrl-C, the call goes on."""
         self._native.wait(math.inf if timeout is None else timeout)
+        self._communicator._in_flight.release(self._native)
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -33,33 +36,43 @@ class Work:
 
 
 class InFlight:
-    """Holds the arrays of calls under way, until some later call finds them done."""
+    """Holds the arrays of calls under way, until a wait or some later call finds them done."""
 
     def __init__(self) -> None:
-        self._calls: deque[tuple[_native.Work, object]] = deque()
+        self._arrays: OrderedDict[_native.Work, object] = OrderedDict()
+        self._lock = threading.RLock()
 
     def add(self, work: _native.Work, arrays: object) -> None:
-        # Two checks for each new call keep the queue within twice what is under way, in constant time.
-        self._calls.append((work, arrays))
-        for _ in range(2):
-            try:
-                oldest = self._calls.popleft()
-            except IndexError:
-                return
-            if not oldest[0].done():
-                self._calls.append(oldest)
+        with self._lock:
+            self._arrays[work] = arrays
+            # Two checks for each new call keep it within twice what is under way, in constant time.
+            for oldest in [*islice(self._arrays, 2)]:
+                if oldest.done():
+                    self.release(oldest)
+                else:
+                    self._arrays.move_to_end(oldest)
+
+    def release(self, work: _native.Work) -> None:
+        with self._lock:
+            self._arrays.pop(work, None)
 
 
 class Plan:
     """A collective on fixed arrays, which was checked and scheduled once and runs without allocating."""
 
-    def __init__(self, native: _native.Plan, call: _native.Call, communicator: "Communicator") -> None:
+    def __init__(
+        self, native: _native.Plan, call: _native.Call, communicator: "Communicator", arrays: list[Any]
+    ) -> None:
         self._native = native
         self._call = call
         self._communicator = communicator
+        self._tensors = [(array, array.data_ptr()) for array in arrays if hasattr(array, "data_ptr")]
 
     def run(self, *, async_op: bool = False) -> Work | None:
         """Once it is done, peers have finished with the arrays too."""
+        for tensor, address in self._tensors:
+            if tensor.data_ptr() != address:
+                raise ValueError("plan: a tensor has been resized or given other memory since the plan was made")
         if async_op:
             return self._communicator._track(self._native.start(), self._call)
         self._native.run()

@@ -147,7 +147,7 @@ SharedArray Communicator::empty(int64_t count, DType dtype) const {
 
 void Communicator::close(bool wait) {
   if (!session_ || !session_->process.is_this_one()) return;
-  if (wait) session_->sequencer.run([] {});
+  if (wait && !session_->sequencer.is_running_here()) session_->sequencer.run([] {});
   session_->leave();
 }
 

@@ -83,7 +83,8 @@ Layout::Layout(const Call& call, int rank, int ranks)
   } else {
     const int64_t in_blocks = kind.has_blocks && kind.in != Holds::own ? ranks : 1;
     const int64_t out_blocks = kind.has_blocks && kind.out != Holds::own ? ranks : 1;
-    signature_.count = !has_in || out_blocks < in_blocks ? call.out.count : in_blocks > 1 ? in.count / ranks : in.count;
+    const bool output_is_one_block = has_out && out_blocks < in_blocks;
+    signature_.count = output_is_one_block || !has_in ? call.out.count : in.count / in_blocks;
     require(!has_in || in.count == in_blocks * signature_.count, kind.name, ": the input must have ", ranks,
             " equal blocks, such as ", in_blocks * signature_.count, " elements, got ", in.count);
     require(!has_out || call.out.count == out_blocks * signature_.count, kind.name, ": the output must have ",

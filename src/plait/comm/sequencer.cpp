@@ -37,7 +37,12 @@ class Sequencer::Task final : public Pending {
   std::shared_future<void> outcome_ = promise_.get_future();
 };
 
+void Sequencer::refuse_nesting() const {
+  require<Error>(!is_running_here(), "a collective cannot be made while the same thread waits in another");
+}
+
 void Sequencer::run(FunctionRef<void()> task) {
+  refuse_nesting();
   std::unique_lock lock(mutex_);
   const auto idle = [&] { return !busy_ && queue_.empty(); };
   while (!idle() && !changed_.wait_for(lock, kHeedPeriod, idle)) {
@@ -46,12 +51,14 @@ void Sequencer::run(FunctionRef<void()> task) {
     lock.lock();
   }
   busy_ = true;
+  caller_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   lock.unlock();
   const struct Turn {
     Sequencer& sequencer;
     ~Turn() {
       const std::scoped_lock lock(sequencer.mutex_);
       sequencer.busy_ = false;
+      sequencer.caller_.store({}, std::memory_order_relaxed);
       sequencer.changed_.notify_all();
     }
   } turn{*this};
@@ -59,6 +66,7 @@ void Sequencer::run(FunctionRef<void()> task) {
 }
 
 std::shared_ptr<Pending> Sequencer::start(std::function<void()> task) {
+  refuse_nesting();
   const auto started = std::make_shared<Task>(std::move(task));
   std::unique_lock lock(mutex_);
   if (stopped_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -21,16 +22,20 @@ class Sequencer {
   std::shared_ptr<Pending> start(std::function<void()> task);
   /// Waits for every task. Later ones run on the calling thread. It must come before destruction.
   void stop();
+  /// Whether this thread is within `run`, as a signal handler may be.
+  bool is_running_here() const { return caller_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
 
  private:
   class Task;
 
+  void refuse_nesting() const;
   void serve();
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<Task>> queue_;
   bool busy_ = false;
+  std::atomic<std::thread::id> caller_;
   bool stopped_ = false;
   std::thread thread_;
 };

@@ -20,7 +20,7 @@ class Session {
   void leave() {
     if (!process.is_this_one()) return;
     watch.leave();
-    sequencer.stop();
+    if (!sequencer.is_running_here()) sequencer.stop();
     courier.stop();
   }
 

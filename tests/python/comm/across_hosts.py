@@ -1,5 +1,6 @@
 """A rank's program: every kind of call, then the ways to fail. Its argument is the ranks on the first host."""
 
+import gc
 import os
 import signal
 import sys
@@ -47,6 +48,14 @@ with plait.comm.init(timeout=120, algorithm="parallel") as other:
 
 message = failure_of(lambda: world.split(0).all_reduce(np.ones(7 if world.rank == 3 else 9)))
 assert "count=7" in message and "count=9" in message, message
+
+# Garbage may be collected on any thread, even on that of a call under way.
+cycle = [world.split(0)]
+cycle += [cycle, cycle[0].all_reduce(np.ones(3_000_000), async_op=True)]
+gc.set_threshold(20, 1, 1)
+del cycle
+time.sleep(0.3)
+gc.set_threshold(700, 10, 10)
 
 world.barrier()
 impatient = plait.comm.init(timeout=3)

@@ -51,6 +51,22 @@ def collectives(group):
         yield run(dist.all_to_all, list(torch.empty(SIZE, 2)), list(values(SIZE, 2)))
 
 
+def unusual_forms(group):
+    group.broadcast(x := values(1), 1).wait()
+    group.allreduce(y := values(3), dist.ReduceOp.MAX).wait()
+    group.reduce(z := values(3), 1, dist.ReduceOp.PRODUCT).wait()
+    yield x, y, z if RANK == 1 else None
+    dist.all_gather(unawaited := [torch.zeros(2) for _ in range(SIZE)], values(2), group, async_op=True)
+    dist.barrier(group)
+    yield unawaited
+    dist.all_gather_coalesced(
+        both := [[torch.empty(2), torch.empty(3)] for _ in range(SIZE)], [values(2), values(3)], group
+    )
+    yield both
+    group.broadcast([pairs := values(3) * (1 + 2j)]).wait()
+    yield pairs
+
+
 def messages(group):
     peer, got = 1 - RANK, torch.empty(300, 200)
     operations = [dist.P2POp(dist.isend, values(300, 200), peer, group), dist.P2POp(dist.irecv, got, peer, group)]
@@ -115,7 +131,7 @@ def fsdp(group):
 
 
 gloo = dist.new_group(backend="gloo")
-for check in (collectives, messages, tensors_on_a_mesh, ddp, fsdp):
+for check in (collectives, unusual_forms, messages, tensors_on_a_mesh, ddp, fsdp):
     ours, theirs = list(check(dist.group.WORLD)), list(check(gloo))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=lambda text, check=check: f"{check.__name__}: {text}")
 
@@ -128,7 +144,7 @@ assert total.item() == 3
 model = nn.parallel.DistributedDataParallel(network(), process_group=dist.new_group())
 try:
     list(losses(model)) if RANK == 0 else dist.barrier(model.process_group)
-except (RuntimeError, plait.comm.CommError) as error:
+except RuntimeError as error:
     assert "the ranks disagree" in str(error), error
     dist.destroy_process_group()
     os.write(1, b"passed\n")

@@ -1,6 +1,7 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import plait
 from comm.ranks import on_threads
 from plait.comm import CommError
+from plait.comm._starting import over_store
 
 REDUCIBLE = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
 REDUCIBLE += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -92,6 +94,31 @@ def test_a_plan_replays_on_new_values():
             assert (out == 2 * value + 1).all()
 
     on_threads(2, body)
+
+
+def test_a_plan_refuses_a_tensor_that_has_moved(alone):
+    plan = alone.plan("all_reduce", out := torch.ones(8), torch.ones(8))
+    out.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="resized"):
+        plan.run()
+
+
+def test_a_wait_lets_go_of_the_arrays(alone):
+    x = np.ones(8)
+    alive = weakref.ref(x)
+    alone.all_reduce(x, async_op=True).wait()
+    del x
+    assert alive() is None
+
+
+def test_one_store_serves_groups_of_other_ranks_after_a_failed_start():
+    store = torch.distributed.HashStore()
+    with pytest.raises(CommError, match="rank 0 did not join"):
+        over_store(store, 1, 3, timeout=0.05)
+    for size in (2, 3):
+        with ThreadPoolExecutor(size) as pool:
+            joined = list(pool.map(lambda rank, size=size: over_store(store, rank, size, timeout=20), range(size)))
+        assert joined[0].hosts == [list(range(size))]
 
 
 def test_a_call_under_way_keeps_its_arrays_and_outlasts_a_timed_wait():

@@ -64,6 +64,22 @@ def test_ctrl_c_ends_a_wait_and_tells_the_others():
     assert all("rank 0 was interrupted" in other for other in others)
 
 
+@pytest.mark.parametrize("handler", ["comm.close()", "comm.barrier()"])
+def test_a_signal_handler_never_waits_for_the_call_that_it_interrupts(handler):
+    program = f"""{PRELUDE}
+import signal
+signal.signal(signal.SIGALRM, lambda *_: {handler})
+if comm.rank == 0:
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+try:
+    input() if comm.rank else comm.barrier()
+except plait.Error as error:
+    print(error)
+"""
+    with python_ranks(2, program) as processes:
+        assert ("has closed" if "close" in handler else "waits in another") in output_of(processes[0], timeout=20)
+
+
 def test_exiting_with_calls_under_way_does_not_wait_for_them():
     program = f"{PRELUDE}\ncomm.all_reduce(x, async_op=True), comm.recv(x, async_op=True)\nif comm.rank: input()"
     with python_ranks(2, program.replace("comm.all_reduce", "comm.rank or comm.all_reduce")) as processes:
