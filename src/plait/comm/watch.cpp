@@ -89,7 +89,7 @@ void Watch::await(const Errand& errand, FunctionRef<int()> awaited, FunctionRef<
       miss(errand, gone, peer, needs);
       Interruption::heed();
     }
-    if (network_ != nullptr && notices.is_due(waited)) heed_notices(errand);
+    if (notices.is_due(waited)) heed_notices(errand);
     if (errand.timed) {
       desk_.awaited = peer;
       desk_.awaited_at = Clock::now().time_since_epoch().count();
@@ -117,7 +117,7 @@ void Watch::miss(const Errand& errand, std::span<const int> absent, int awaited,
   for (const bool closed : {false, true}) {
     for (const int rank : absent) {
       if (group_.desk(rank).left != closed || !(alone || needs(rank))) continue;
-      if (network_ != nullptr) heed_notices(errand);
+      heed_notices(errand);
       fail(errand, closed ? closing(rank) : concat("rank ", rank, " has died, or exited early"));
     }
   }
@@ -126,9 +126,7 @@ void Watch::miss(const Errand& errand, std::span<const int> absent, int awaited,
 void Watch::time_out(const Errand& errand, int awaited) {
   if (awaited == kAnyRank)
     fail(errand, concat("rank ", group_.rank(), " heard from no rank within the timeout of ", timeout_.count(), " s"));
-  if (network_ != nullptr) heed_notices(errand);
-  const std::map<int, Notice> notices =
-      network_ != nullptr ? group_.job()->notices(group_.id()) : std::map<int, Notice>();
+  const std::map<int, Notice> notices = heed_notices(errand);
   const auto awaited_by = [&](int rank) {
     if (group_.is_local(rank)) {
       const Desk& desk = group_.desk(rank);
@@ -146,10 +144,14 @@ void Watch::time_out(const Errand& errand, int awaited) {
                       next >= 0 && next != awaited ? concat("; it is waiting for rank ", next) : ""));
 }
 
-void Watch::heed_notices(const Errand& errand) {
-  for (const auto& [rank, notice] : group_.job()->notices(group_.id())) {
+/// Throws if another host reports a failure. Otherwise it gives what they have said.
+std::map<int, Notice> Watch::heed_notices(const Errand& errand) {
+  if (network_ == nullptr) return {};
+  std::map<int, Notice> notices = group_.job()->notices(group_.id());
+  for (const auto& [rank, notice] : notices) {
     if (!notice.failure.empty() && notice.round <= errand.round) adopt(errand, notice.failure);
   }
+  return notices;
 }
 
 void Watch::answer_alarm(const Errand& errand) {

@@ -79,7 +79,7 @@ class Watch {
   void refuse(const Errand& errand);
   [[noreturn]] void adopt(const Errand& errand, const std::string& cause);
   void record(const std::string& cause, bool is_news);
-  void heed_notices(const Errand& errand);
+  std::map<int, Notice> heed_notices(const Errand& errand);
   std::vector<int> absent() const;
   void miss(const Errand& errand, std::span<const int> absent, int awaited, FunctionRef<bool(int)> needs);
   [[noreturn]] void time_out(const Errand& errand, int awaited);
