@@ -4,6 +4,9 @@ project(plait VERSION 0.1.0 DESCRIPTION "Large generative and sparse models on t
 option(PLAIT_LIBRARY "Build and install the shared C++ library" ON)
 option(PLAIT_PYTHON "Build the Python module" OFF)
 option(PLAIT_TESTS "Build the C++ tests" OFF)
+# Most of the time goes into headers, which files then share. Private names must differ within a target.
+option(CMAKE_UNITY_BUILD "Compile files in batches" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 11)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

@@ -17,11 +17,11 @@ def chosen_commands(build: Path) -> list[dict[str, str]]:
         if "protocol_tests.dir" in entry["command"]:  # Its other files are in other programs too.
             return Path(entry["file"]).name == "generic_backend.cpp"
         if "-DPLAIT_ISA=" not in entry["command"]:
-            return not Path(entry["file"]).is_relative_to(ROOT / ".venv")
+            return "nanobind-static.dir" not in entry["command"]
         return "-DPLAIT_ISA=generic " in entry["command"] or Path(entry["file"]).name == "quantise.cpp"
 
     commands = list(filter(wanted, json.loads((build / "compile_commands.json").read_text())))
-    unbuilt = {str(path) for path in ROOT.glob("examples/*.cpp")} - {entry["file"] for entry in commands}
+    unbuilt = [str(ROOT / "examples/generate.cpp")]
     return commands + [
         {"directory": str(ROOT), "file": file, "command": f"c++ -std=c++20 -Isrc -c {file}"} for file in unbuilt
     ]

@@ -27,19 +27,22 @@ add_executable(plait_tests
 plait_link_objects(plait_tests)
 target_link_libraries(plait_tests PRIVATE GTest::gtest_main)
 target_compile_options(plait_tests PRIVATE -O1)
+set_target_properties(plait_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 5)
 target_link_options(plait_tests PRIVATE ${count_allocations})
 
 set(lower_floors core/buffer.cpp core/check.cpp core/dtype.cpp core/process.cpp core/system.cpp backend/cpu/kernels/combine.cpp)
 list(TRANSFORM lower_floors PREPEND ${PROJECT_SOURCE_DIR}/src/plait/)
 add_executable(protocol_tests EXCLUDE_FROM_ALL ${protocol_tests} ${lower_floors} comm/generic_backend.cpp)
+set_target_properties(protocol_tests PROPERTIES UNITY_BUILD OFF)
 target_include_directories(protocol_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(protocol_tests PRIVATE PLAIT_ISA=generic PLAIT_ISA_NAME="generic")
 target_link_libraries(protocol_tests PRIVATE plait_comm GTest::gtest_main ${CMAKE_DL_LIBS})
 target_link_options(protocol_tests PRIVATE ${count_allocations})
 
-if(PLAIT_AVX512_FLAGS)
+if(PLAIT_AVX512_FLAGS AND NOT CMAKE_BUILD_TYPE STREQUAL "Sanitize")
   plait_add_cpu_path(emulated_dots ${PLAIT_AVX512_FLAGS} -include ${CMAKE_CURRENT_SOURCE_DIR}/support/emulated_dots.h)
   target_link_libraries(plait_tests PRIVATE plait_emulated_dots)
+  target_compile_definitions(plait_tests PRIVATE PLAIT_HAS_EMULATED_DOTS)
 endif()
 
 add_test(NAME plait_tests COMMAND plait_tests --gtest_brief=1)

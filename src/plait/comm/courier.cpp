@@ -7,7 +7,7 @@
 namespace plait::comm {
 namespace {
 
-std::string_view name_of(const Batch& batch) {
+std::string_view call_name(const Batch& batch) {
   return batch.items.size() != 1 ? "batch_send_recv" : batch.items.front().sending ? "send" : "recv";
 }
 
@@ -61,7 +61,7 @@ Batch Courier::make_batch(std::span<const Send> sends, std::span<const Recv> rec
 }
 
 void Courier::add(Batch& batch) {
-  const Errand errand{name_of(batch)};
+  const Errand errand{call_name(batch)};
   const std::scoped_lock lock(mutex_);
   watch_.admit(errand);
   for (Batch::Item& item : batch.items) item.batch = &batch;
@@ -99,7 +99,7 @@ std::shared_ptr<Pending> Courier::start(std::span<const Send> sends, std::span<c
 
 // Each move starts a new wait, so the timeout bounds silence rather than a long message.
 void Courier::await(Batch& batch, bool timed) {
-  const Errand errand{.name = name_of(batch), .timed = timed};
+  const Errand errand{.name = call_name(batch), .timed = timed};
   int64_t moves_seen = -1;
   bool done = false;
   const auto awaited = [&] {

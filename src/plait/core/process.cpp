@@ -7,7 +7,7 @@ namespace {
 
 int fork_count = 0;  // Written only in a new child, which has one thread.
 
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { ++fork_count; });
+[[maybe_unused]] const int kForkCounter = pthread_atfork(nullptr, nullptr, [] { ++fork_count; });
 
 }  // namespace
 

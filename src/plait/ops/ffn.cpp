@@ -5,8 +5,8 @@ namespace plait::ops {
 namespace {
 
 /// A checked call.
-struct Plan {
-  Plan(const Checker& check, const Ffn& call)
+struct FfnPlan {
+  FfnPlan(const Checker& check, const Ffn& call)
       : grouping(check, call.groups.counts || call.groups.ends ? Split::m : Split::none, call.groups, call.x.values),
         x(check.broadcast("x", call.x)),
         first(check, grouping, {"w1", "b1"}, call.w1, call.b1, x.values.width()),
@@ -38,7 +38,7 @@ void multiply(const Backend& backend, const GroupedLayer& layer, const Product& 
 
 void ffn(const Ffn& call, Stream stream) {
   const Checker check("ffn");
-  const Plan plan(check, call);
+  const FfnPlan plan(check, call);
   check("out", call.out).given().floats().of_shape(plan.grouping.out_shape(plan.second.outputs())).writable();
   const DType hidden_dtype = call.quant.scale                ? DType::int8
                              : is_float(call.x.values.dtype) ? call.x.values.dtype
@@ -58,7 +58,7 @@ void ffn(const Ffn& call, Stream stream) {
 
 void ffn_backward(const Ffn& call, const FfnGradients& gradients, Stream stream) {
   const Checker check("ffn_backward");
-  const Plan plan(check, call);
+  const FfnPlan plan(check, call);
   const TensorView& x = call.x.values;
   check("x", x).floats();
   check.that(!call.quant.scale, "quant is for the forward pass only");

@@ -34,7 +34,7 @@ int64_t KernelTest::uniform(int64_t least, int64_t most) { return std::uniform_i
 
 std::vector<const Backend*> paths_under_test() {
   std::vector<const Backend*> paths = cpu::runnable_paths();
-#ifdef __x86_64__
+#ifdef PLAIT_HAS_EMULATED_DOTS
   if (paths.back()->name == "avx512") paths.push_back(&cpu::emulated_dots::kBackend);
 #endif
   return paths;

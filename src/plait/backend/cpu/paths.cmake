@@ -8,6 +8,8 @@ function(plait_add_cpu_path name)
   target_include_directories(plait_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(plait_${name} PRIVATE PLAIT_ISA=${name} PLAIT_ISA_NAME="${name}")
   target_compile_options(plait_${name} PRIVATE ${ARGN})
+  # What the compiler inlines into a kernel must not depend on its neighbours.
+  set_target_properties(plait_${name} PROPERTIES UNITY_BUILD OFF)
 endfunction()
 
 plait_add_cpu_path(generic)
