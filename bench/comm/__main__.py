@@ -1,28 +1,17 @@
 """Times Plait's collectives beside Open MPI and Gloo, and prints Markdown tables."""
 
-import argparse
-import json
-import os
-import subprocess
-import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 from statistics import geometric_mean, median
 
 import plait
-from bench import cpu
 from bench.markdown import figure, table, verdict
-from bench.paths import ROOT
+from bench.ranks import Sides, main, ratio, under_mpirun, under_torchrun
 
 KB, MB = 1 << 10, 1 << 20
 SIZES = [4 * KB, 32 * KB, 256 * KB, 4 * MB, 64 * MB]
 ALL_REDUCES = ["all_reduce", "all_reduce_in_place"]
 OTHERS = ["all_gather", "reduce_scatter", "all_to_all", "broadcast"]
-# With the kernel's copies between processes, and through shared memory alone. Each wins at some sizes.
-MPI_SETTINGS = [["--mca", "btl_vader_single_copy_mechanism", mechanism] for mechanism in ("cma", "none")]
-
-Sides = dict[str, list[float]]
 
 
 def label(size: int) -> str:
@@ -30,22 +19,7 @@ def label(size: int) -> str:
 
 
 def beside_mpi(ranks: int, works: list[tuple[str, int]], rounds: int) -> dict[tuple[str, int], Sides]:
-    """Microseconds. Each work's figures are from the run whose setting suited Open MPI best."""
-    placing = ["--bind-to", "core"] if ranks <= cpu.physical_cores() else ["--oversubscribe", "--bind-to", "none"]
-    mpirun = ["mpirun", "--allow-run-as-root", "-n", str(ranks), *placing, "--mca", "btl", "vader,self"]
-    program = [str(ROOT / "build/dev/bench/comm/beside_mpi"), str(rounds), *(f"{name}:{size}" for name, size in works)]
-    runs = []
-    for setting in MPI_SETTINGS:
-        run: dict[tuple[str, int], Sides] = defaultdict(dict)
-        for line in subprocess.check_output([*mpirun, *setting, *program], text=True).splitlines():
-            name, size, side, *times = line.split()
-            run[name, int(size)][side] = list(map(float, times))
-        runs.append(run)
-    return {work: min((run[work] for run in runs), key=lambda sides: median(sides["mpi"])) for work in works}
-
-
-def ratio(sides: Sides, ours: str, theirs: str = "mpi") -> float:
-    return median(sides[theirs]) / median(sides[ours])
+    return under_mpirun("beside_mpi", ranks, works, rounds)
 
 
 def mpi_table(results: dict[tuple[str, int], Sides], targets: dict[tuple[str, int], tuple[float, float]]) -> str:
@@ -92,10 +66,7 @@ def crowded(rounds: int) -> str:
 
 
 def pytorch(rounds: int) -> str:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "bench.comm.beside_gloo", str(rounds)]
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(max(cpu.physical_cores() // 2, 1))}
-    results = json.loads(subprocess.check_output(command, env=os.environ | variables))
+    results = under_torchrun("bench.comm.beside_gloo", rounds)
     waiting, alone = results.pop("waiting"), median(results["ddp"]["alone"])
     rows = []
     for name, sides in results.items():
@@ -121,21 +92,5 @@ def schedules(rounds: int) -> str:
     return f"Calculated, not measured: an all-reduce of 64 MB, with 8 ranks on each host.\n\n{table(header, rows)}"
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (all_reduce, others, latency, crowded, pytorch, schedules)}
-    parser = argparse.ArgumentParser(prog="scripts/bench comm", description=__doc__)
-    parser.add_argument("--works", nargs="+", choices=[*parts], default=[*parts], help="default: all")
-    parser.add_argument("--repeats", type=int, default=7, help="rounds of each work (default: %(default)s)")
-    options = parser.parse_args()
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
-    for name in options.works:
-        print(parts[name](options.repeats), end="\n\n", flush=True)
-    print(f"{cpu.name()}; {subprocess.check_output(['mpirun', '--version'], text=True).splitlines()[0]}")
-
-
 if __name__ == "__main__":
-    try:
-        main()
-    except subprocess.CalledProcessError as error:
-        sys.exit(f"scripts/bench: {error}")
+    main("comm", __doc__, [all_reduce, others, latency, crowded, pytorch, schedules])

@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,11 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 import plait
+from bench.ranks import Run, race
 
 SIZES = [8, 4 << 10, 256 << 10, 4 << 20, 64 << 20]
-TURN_SECONDS = 0.2
-
-Run = Callable[[], object]
 
 
 def all_reduce(size: int, group: dist.ProcessGroup) -> Run:
@@ -39,24 +36,6 @@ def ddp_step(group: dist.ProcessGroup | None) -> Run:
     return step
 
 
-def seconds_per_call(run: Run, calls: int) -> float:
-    dist.barrier()
-    started = time.perf_counter()
-    for _ in range(calls):
-        run()
-    seconds = torch.tensor((time.perf_counter() - started) / calls)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
-
-
-def race(sides: dict[str, Run], rounds: int) -> dict[str, list[float]]:
-    for run in sides.values():
-        seconds_per_call(run, 3)
-    calls = {name: max(3, int(TURN_SECONDS / seconds_per_call(run, 3))) for name, run in sides.items()}
-    turns = [{name: seconds_per_call(run, calls[name]) for name, run in sides.items()} for _ in range(rounds)]
-    return {name: [turn[name] for turn in turns] for name in sides}
-
-
 def waiting_share() -> float:
     """Of a core, while rank 0 waits two seconds for the others."""
     with plait.comm.from_torch() as comm:
@@ -70,10 +49,11 @@ def main() -> None:
     rounds = int(sys.argv[1])
     dist.init_process_group("plait")
     results: dict[str, object] = {"waiting": waiting_share()}
+    comm = plait.comm.from_torch()
     groups = {name: dist.new_group(backend=name) for name in ("plait", "gloo")}
     for size in SIZES:
-        results[str(size)] = race({name: all_reduce(size, group) for name, group in groups.items()}, rounds)
-    results["ddp"] = race({name: ddp_step(group) for name, group in (groups | {"alone": None}).items()}, rounds)
+        results[str(size)] = race(comm, {name: all_reduce(size, group) for name, group in groups.items()}, rounds)
+    results["ddp"] = race(comm, {name: ddp_step(group) for name, group in (groups | {"alone": None}).items()}, rounds)
     if dist.get_rank() == 0:
         print(json.dumps(results))
     dist.destroy_process_group()

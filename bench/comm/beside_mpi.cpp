@@ -1,5 +1,4 @@
 // Times Plait and MPI in turns, in the same processes: mpirun -n N beside_mpi ROUNDS OPERATION:BYTES...
-// Each line of output is the operation, the bytes, a side, and its microseconds in each round.
 
 #include <mpi.h>
 #include <plait/comm/comm.h>
@@ -8,6 +7,8 @@
 #include <functional>
 #include <iostream>
 #include <map>
+
+#include "../turns.h"
 
 namespace {
 
@@ -39,7 +40,6 @@ struct Side {
   std::span<float> out;
   std::span<float> in;
   std::function<void()> run;
-  std::vector<double> microseconds;
 };
 
 std::function<void()> with_mpi(const Work& work, float* out, const float* in) {
@@ -57,16 +57,6 @@ std::function<void()> with_mpi(const Work& work, float* out, const float* in) {
         MPI_Reduce_scatter(in, out, counts.data(), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
       };
   }
-}
-
-/// That of the slowest rank.
-double seconds_per_call(const Side& side, int64_t calls) {
-  MPI_Barrier(MPI_COMM_WORLD);
-  const double start = MPI_Wtime();
-  for (int64_t call = 0; call < calls; ++call) side.run();
-  double seconds = (MPI_Wtime() - start) / static_cast<double>(calls);
-  MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-  return seconds;
 }
 
 void race(Communicator& comm, const Work& work, int rounds) {
@@ -93,20 +83,9 @@ void race(Communicator& comm, const Work& work, int rounds) {
     if (!std::ranges::equal(side.out, expected)) throw plait::Error(side.name + " differs from MPI in " + work.name);
     std::ranges::fill(side.in, 0);  // Sums in place then stay finite.
   }
-  constexpr double kTurnSeconds = 0.03;
-  for (int round = 0; round < rounds; ++round) {
-    for (Side& side : sides) {
-      int64_t calls = 1;
-      while (static_cast<double>(calls) * seconds_per_call(side, calls) < kTurnSeconds / 8) calls *= 2;
-      side.microseconds.push_back(1e6 * seconds_per_call(side, 4 * calls));
-    }
-  }
-  for (const Side& side : sides) {
-    if (comm.rank() != 0) break;
-    std::cout << work.name << ' ' << work.bytes << ' ' << side.name;
-    for (const double time : side.microseconds) std::cout << ' ' << time;
-    std::cout << '\n';
-  }
+  std::array<Contender, 3> contenders;
+  std::ranges::transform(sides, contenders.begin(), [](const Side& side) { return Contender{side.name, side.run}; });
+  take_turns(work.name, work.bytes, contenders, rounds);
 }
 
 }  // namespace

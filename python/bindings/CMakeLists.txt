@@ -4,7 +4,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
-  arguments.cpp backend.cpp comm.cpp core.cpp elements.cpp generate.cpp module.cpp ops.cpp transport.cpp)
+  arguments.cpp backend.cpp comm.cpp core.cpp elements.cpp generate.cpp module.cpp ops.cpp parallel.cpp
+  transport.cpp)
 plait_link_objects(_native)
 target_compile_definitions(_native PRIVATE
   PLAIT_VERSION="${PROJECT_VERSION}" PLAIT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -9,6 +9,22 @@ namespace {
 
 std::string class_name(nb::handle value) { return nb::inst_name(value).c_str(); }
 
+/// Read-only arrays come only in DLPack's versioned form.
+const nb::dlpack::dltensor* tensor_in(nb::handle capsule) {
+  struct Versioned {
+    std::array<uint32_t, 2> version;
+    void* context;
+    void* deleter;
+    uint64_t flags;
+    nb::dlpack::dltensor tensor;
+  };
+  const bool versioned = PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0;
+  const void* pointer = PyCapsule_GetPointer(capsule.ptr(), versioned ? "dltensor_versioned" : "dltensor");
+  if (pointer == nullptr) throw nb::python_error();
+  return versioned ? &static_cast<const Versioned*>(pointer)->tensor
+                   : static_cast<const nb::dlpack::dltensor*>(pointer);
+}
+
 }  // namespace
 
 nb::handle Arguments::find(const char* name) const {
@@ -16,7 +32,7 @@ nb::handle Arguments::find(const char* name) const {
   return value && !value.is_none() ? value : nb::handle();
 }
 
-TensorView Arguments::tensor(const char* name, bool may_be_int4) {
+TensorView Arguments::tensor(const char* name, bool may_be_int4, DType last_type) {
   const nb::handle value = find(name);
   if (!value) return {};
   const auto describe = [&](const char* attribute) {
@@ -28,16 +44,14 @@ TensorView Arguments::tensor(const char* name, bool may_be_int4) {
     require<InvalidType>(nb::hasattr(value, "layout"), name, " must be a tensor, got ", class_name(value));
     fail(name, " must be a dense tensor on the CPU, got a ", describe("layout"), " one on ", describe("device"));
   }
-  const auto* shared = static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (shared == nullptr) throw nb::python_error();
+  const nb::dlpack::dltensor* shared = tensor_in(capsule);
   if (shared->device.device_type != nb::device::cpu::value)
     fail(name, " must be on the CPU, got a tensor on ", describe("device"));
   require(shared->ndim <= TensorView::kMaxRank, name, " must have at most ", TensorView::kMaxRank, " axes, got ",
           shared->ndim);
   const bool pairs = may_be_int4 && shared->dtype == nb::dtype<uint8_t>();
   const auto dtype = pairs ? DType::int4 : dtype_of(shared->dtype);
-  if (!dtype || dtype > DType::boolean)
-    fail<InvalidType>(name, " has a type that no operator takes: ", describe("dtype"));
+  if (!dtype || dtype > last_type) fail<InvalidType>(name, " has a type that no operator takes: ", describe("dtype"));
 
   TensorView view{.data = static_cast<std::byte*>(shared->data) + shared->byte_offset,
                   .dtype = *dtype,

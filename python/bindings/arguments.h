@@ -20,6 +20,8 @@ class Arguments {
   Arguments(nb::handle values, nb::handle to_dlpack) : values_(values), to_dlpack_(to_dlpack) {}
 
   TensorView operator[](const char* name) { return tensor(name, /*may_be_int4=*/false); }
+  /// It may have a type that other operators refuse.
+  TensorView of_any_type(const char* name) { return tensor(name, /*may_be_int4=*/false, DType::e8m0); }
 
   /// With `name`_scale and `name`_offset. Unsigned bytes that have a scale are pairs of int4.
   ops::Quantized quantized(const char* name);
@@ -44,7 +46,7 @@ class Arguments {
 
  private:
   nb::handle find(const char* name) const;
-  TensorView tensor(const char* name, bool may_be_int4);
+  TensorView tensor(const char* name, bool may_be_int4, DType last_type = DType::boolean);
   template <class T>
   static T convert(const char* name, nb::handle value);
 

@@ -16,6 +16,7 @@ void bind_core(nb::module_& module);
 void bind_backend(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_comm(nb::module_& module);
+void bind_parallel(nb::module_& module);
 void bind_generate(nb::module_& module);
 
 /// A weight type by name, or nothing for "auto". `argument` is for the error.

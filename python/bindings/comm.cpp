@@ -5,13 +5,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "elements.h"
-#include "gil.h"
 #include "plait/comm/launch.h"
 #include "plait/comm/layout.h"
 #include "plait/comm/rendezvous.h"
 #include "plait/core/check.h"
-#include "plait/core/interruption.h"
 #include "transport.h"
+#include "waiting.h"
 
 namespace plait::python {
 namespace {
@@ -21,20 +20,6 @@ using namespace comm;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 using Counts = std::vector<int64_t>;
-
-/// Runs without the GIL, which the body's long waits take now and then to let Ctrl-C in, and to call `check`.
-template <class Body>
-auto interruptibly(const Body& body, FunctionRef<void()> check = [] {}) {
-  WithoutGil released;
-  const auto heed = [&] {
-    released.briefly_with_gil([&] {
-      raise_pending_signal();
-      check();
-    });
-  };
-  const Interruption interruption(heed);
-  return body();
-}
 
 void wait_for(const Work& work, double timeout) {
   const Clock::time_point start = Clock::now();

@@ -10,7 +10,9 @@
 
 #include "bindings.h"
 #include "gil.h"
+#include "plait/comm/comm.h"
 #include "plait/core/check.h"
+#include "plait/core/interruption.h"
 #include "plait/generate/generator.h"
 #include "plait/generate/models/families.h"
 #include "plait/generate/tuner.h"
@@ -78,6 +80,8 @@ TokenIds to_token_ids(const nb::list& items, const Generator& generator) {
 template <class Body>
 auto with_progress(nb::handle on_progress, const Body& body) {
   WithoutGil released;
+  const auto heed = [&] { released.briefly_with_gil(raise_pending_signal); };
+  const Interruption interruption(heed);
   return body([&](int64_t done, int64_t total) {
     released.briefly_with_gil([&] {
       raise_pending_signal();
@@ -88,7 +92,8 @@ auto with_progress(nb::handle on_progress, const Body& body) {
 
 void load(Generator* place, const std::filesystem::path& folder, const std::string& weight_dtype,
           const std::string& kv_dtype, std::optional<int64_t> kv_memory, const std::string& device,
-          std::optional<int64_t> threads, int64_t max_batch_size, int64_t prefill_chunk, nb::handle on_progress) {
+          std::optional<int64_t> threads, int64_t max_batch_size, int64_t prefill_chunk, comm::Communicator* comm,
+          nb::handle on_progress) {
   with_progress(on_progress, [&](const auto& report) {
     new (place) Generator(folder, {.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
                                    .kv_dtype = parse_dtype("kv_dtype", kv_dtype),
@@ -97,6 +102,7 @@ void load(Generator* place, const std::filesystem::path& folder, const std::stri
                                    .threads = threads,
                                    .max_batch_size = max_batch_size,
                                    .prefill_chunk = prefill_chunk,
+                                   .comm = comm,
                                    .on_progress = report});
   });
 }
@@ -207,9 +213,17 @@ void bind_generate(nb::module_& module) {
   module.def("check_config", [](const std::filesystem::path& path) { find_family(Json::read(path)); }, "path"_a);
   nb::class_<Generator>(module, "Generator")
       .def("__init__", load, "folder"_a, nb::kw_only(), "weight_dtype"_a, "kv_dtype"_a, "kv_memory"_a.none(),
-           "device"_a, "threads"_a.none(), "max_batch_size"_a, "prefill_chunk"_a, "on_progress"_a.none())
+           "device"_a, "threads"_a.none(), "max_batch_size"_a, "prefill_chunk"_a, "comm"_a.none(),
+           "on_progress"_a.none())
       .def_prop_ro("info", &Generator::info, nb::rv_policy::copy)
       .def_prop_ro("has_stop_strings", [](const Generator& self) { return self.defaults().stop_strings.has_value(); })
+      .def("follow", [](Generator& self) { return PythonRequest{self.follow()}; })
+      .def("close",
+           [](Generator& self) {
+             std::optional closing(std::move(self));
+             const WithoutGil released;  // A transport in Python needs it to say goodbye.
+             closing.reset();
+           })
       .def("stats", &Generator::stats)
       .def("check", &Generator::check, "options"_a)
       .def(

@@ -198,6 +198,9 @@ void bind_ops(nb::module_& module) {
   define(all, "sinkhorn_backward", ops::sinkhorn_backward,
          [](Arguments& a) { return tuple(sinkhorn(a), a["dout"], a["dcost"]); });
 
+  define(all, "quantize_mx", ops::quantize, [](Arguments& a) {
+    return tuple(ops::Quantize{a["x"], {a.of_any_type("out"), a.of_any_type("out_scale")}, true});
+  });
   define(all, "quantize", ops::quantize, [](Arguments& a) {
     return tuple(ops::Quantize{a["x"], a.quantized("out"), a.value_or("choose_scale", false)});
   });

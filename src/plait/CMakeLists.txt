@@ -18,13 +18,22 @@ add_library(plait_portable OBJECT
   ops/quantize.cpp
   ops/rope.cpp
   ops/routing.cpp
+  parallel/combiner.cpp
+  parallel/dispatcher.cpp
+  parallel/exchange.cpp
+  parallel/matmul.cpp
+  parallel/pool.cpp
+  parallel/window.cpp
+  generate/bulletin.cpp
   generate/engine.cpp
+  generate/follower.cpp
   generate/generator.cpp
   generate/intake.cpp
   generate/job.cpp
   generate/kv_cache.cpp
   generate/mailbox.cpp
   generate/model.cpp
+  generate/peers.cpp
   generate/prefix_index.cpp
   generate/runner.cpp
   generate/scheduler.cpp
@@ -38,6 +47,7 @@ add_library(plait_portable OBJECT
   generate/models/families.cpp
   generate/models/gpt2.cpp
   generate/models/granite.cpp
+  generate/models/layers.cpp
   generate/models/llama.cpp
   generate/models/mistral.cpp
   generate/models/olmoe.cpp

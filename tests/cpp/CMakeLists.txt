@@ -13,6 +13,7 @@ add_executable(plait_tests
   attention_test.cpp
   checkpoint_test.cpp
   combine_test.cpp
+  comm/exchange_test.cpp
   comm/schedule_test.cpp
   core_test.cpp
   generator_test.cpp

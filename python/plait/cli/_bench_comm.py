@@ -1,19 +1,14 @@
 """`plait bench comm`: one collective's speed over a range of sizes, with nccl-tests' flags and columns."""
 
-import os
 import re
-import subprocess
-import sys
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from statistics import fmean
 from typing import Annotated
 
 import typer
 
-from plait import Error, _native, comm
+from plait import Error
 from plait._sizes import parse_size
+from plait.cli._ranks import ranks_of_command
 
 _ALIASES = {"half": "f16", "float": "f32", "double": "f64", "alltoall": "all_to_all"}
 _COLUMNS = "{:>12} {:>12} {:>8} {:>6} {:>5}" + 2 * " {:>9} {:>7} {:>7} {:>6}"
@@ -44,7 +39,7 @@ def comm_command(
 
     workload = Workload(_ALIASES.get(operation, operation), _ALIASES.get(dtype, dtype), op, root, registered)
     sizes = _sizes(_bytes(least, "-b"), _bytes(most, "-e"), factor)
-    with _ranks(ranks) as world:
+    with ranks_of_command(ranks, default=2) as world:
         Trial(world, workload, 0, in_place=False)  # A bad root ends it before anything is printed.
         say = print if world.rank == 0 else lambda *_, **__: None
         say(f"# {workload.operation}: {world.size} ranks on {len(world.hosts)} host(s), {warm_up} + {calls} calls")
@@ -65,6 +60,7 @@ def comm_command(
             say(_COLUMNS.format(trial.bytes, trial.count, dtype, *workload.shown(), *cells), flush=True)
         say(f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}")
         say(f"# Avg bus bandwidth    : {fmean(bandwidths):.4g}", flush=True)
+        world.barrier()
     if wrong:
         raise Error(f"{wrong} elements were wrong")
 
@@ -85,25 +81,3 @@ def _sizes(least: int, most: int, factor: int) -> list[int]:
     while (size := max(sizes[-1] * factor, 1)) <= most:
         sizes.append(size)
     return sizes
-
-
-@contextmanager
-def _ranks(count: int | None) -> Iterator[comm.Communicator]:
-    """Join a launcher's ranks, or else be rank 0 and start the others as copies of this command."""
-    others = []
-    try:
-        if _native.Launch().size == 1:
-            os.environ.update(PLAIT_JOB=uuid.uuid4().hex, PLAIT_RANK="0", PLAIT_RANKS=str(count or 2))
-            for rank in range(1, count or 2):
-                command, variables = [sys.executable, "-P", "-m", "plait", *sys.argv[1:]], {"PLAIT_RANK": str(rank)}
-                others.append(subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.DEVNULL))
-        elif count not in (None, _native.Launch().size):
-            raise ValueError(f"--ranks is {count}, but the launcher started {_native.Launch().size}")
-        comm.bind()
-        with comm.init() as world:
-            yield world
-            world.barrier()
-    finally:
-        for process in others:
-            process.kill()
-            process.wait()

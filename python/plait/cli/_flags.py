@@ -20,6 +20,10 @@ KvDtype = Annotated[str, flag(_PANEL, "TYPE", "auto, f32, bf16, f16 or int8.")]
 KvMemory = Annotated[str | None, flag(_PANEL, "SIZE", "The KV cache's budget, such as 2GiB.")]
 Device = Annotated[str, flag(_PANEL, "NAME", "Where the model runs; see `plait info`.")]
 Threads = Annotated[int | None, flag(_PANEL, "N", "By default, the physical cores available.")]
+Ranks = Annotated[
+    int | None,
+    typer.Option(min=1, max=1024, metavar="N", help="Split the model among N processes.", rich_help_panel=_PANEL),
+]
 MaxBatchSize = Annotated[int, flag(_PANEL, "N", "The most sequences decoded together; each beam is one.")]
 PrefillChunk = Annotated[int, flag(_PANEL, "N", "The most prompt tokens computed in one step.")]
 Json = Annotated[bool, flag(None, None, "Write JSON.", "--json")]

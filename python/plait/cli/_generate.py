@@ -4,18 +4,22 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
+from plait import _native
 from plait.cli import _flags
 from plait.cli._answers import Tally, answer_lines, stream, write_line
 from plait.cli._flags import flag
 from plait.cli._lines import Line, count_lines, open_input, open_output, read_lines, refuse_same_file
+from plait.cli._ranks import ranks_of_command
 from plait.cli._resume import Finished, skip_answered
 from plait.cli._terminal import progress_bar, report
 from plait.generate import Generator, Options, Prompt
+from plait.generate._locate import locate
 
 _LENGTH, _SAMPLING, _SCORES = "Length", "Sampling (with --do-sample, or a model that samples)", "Scores"
 _BEAMS, _SOURCE = "Beam search", "Translating and summarising"
@@ -45,6 +49,7 @@ def generate(
     kv_memory: _flags.KvMemory = None,
     device: _flags.Device = "cpu",
     threads: _flags.Threads = None,
+    ranks: _flags.Ranks = None,
     max_batch_size: _flags.MaxBatchSize = 64,
     prefill_chunk: _flags.PrefillChunk = 512,
     # The rest, and those that take JSON, reach the generator by name, through the context.
@@ -109,6 +114,25 @@ def generate(
     if resume and (prompts or output is None):
         context.fail("--resume needs an --output file, and prompts from --input or stdin")
     options = _given_options(context)
+    folder = locate(model, revision) if ranks else model  # once, before other ranks start
+    is_split = (ranks or 1) > 1 or _native.Launch().size > 1
+    comm = context.with_resource(ranks_of_command(ranks, default=1)) if is_split else None
+    load = partial(
+        Generator,
+        folder,
+        revision=None if ranks else revision,
+        weight_dtype=weight_dtype,
+        kv_dtype=kv_dtype,
+        kv_memory=kv_memory,
+        device=device,
+        threads=threads,
+        max_batch_size=max_batch_size,
+        prefill_chunk=prefill_chunk,
+        comm=comm,
+    )
+    if comm and comm.rank > 0:
+        return load().follow()
+
     to_prompt = _chat_prompt(system) if chat or system is not None else str
     source = None if prompts else open_input(input)
     if source:
@@ -120,18 +144,7 @@ def generate(
     finished = skip_answered(lines, output, as_json=as_json) if resume and output else Finished()
 
     with progress_bar("Loading") as show:
-        generator = Generator(
-            model,
-            revision=revision,
-            weight_dtype=weight_dtype,
-            kv_dtype=kv_dtype,
-            kv_memory=kv_memory,
-            device=device,
-            threads=threads,
-            max_batch_size=max_batch_size,
-            prefill_chunk=prefill_chunk,
-            on_progress=show,
-        )
+        generator = load(on_progress=show)
     # A missing tokenizer or chat template is one error, not one for every line.
     generator._encode(to_prompt("Hello"), options)
 

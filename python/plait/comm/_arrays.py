@@ -58,11 +58,17 @@ def allocate(shape: int | Sequence[int], dtype: DType, allocate_bytes: Callable[
     if min(sizes, default=0) < 0 or count > 2**40:
         raise ValueError(f"empty: shape must have sizes of 0 or more, and at most 2^40 elements, got {shape}")
     name = short_name(dtype)
-    width = _native.element_bytes(name)
-    memory = allocate_bytes(max(count, 1) * width)
-    name = _LONG_NAMES.get(name, name)
-    if _is_torch(dtype) or name.startswith(("bfloat", "float8")):
-        import torch
+    memory = allocate_bytes(count * _native.element_bytes(name))
+    return view_bytes(memory, sizes, name, as_tensor=_is_torch(dtype) or name in ("bf16", "e4m3", "e5m2", "e8m0"))
 
-        memory, name = torch.from_numpy(memory), getattr(torch, name)
-    return memory.view(name)[:count].reshape(sizes)
+
+def view_bytes(memory: Array, shape: Sequence[int], dtype: str, *, as_tensor: bool) -> Array:
+    """NumPy bytes as an array whose type has this name of Plait's."""
+    name = _LONG_NAMES.get(dtype, dtype)
+    if not as_tensor:
+        return memory.view(name).reshape(shape)
+    import torch
+
+    if len(memory) == 0:
+        return torch.empty(shape, dtype=getattr(torch, name), device="cpu")
+    return torch.frombuffer(memory, dtype=getattr(torch, name)).view(shape).detach()

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -91,7 +91,7 @@ class Gloo:
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size = rank, size
         self._timeout = timeout
-        self._root: Any = store
+        self._root = cast(Any, store)
         self._token = uuid.uuid4().hex
         self._answered: set[str] = set()
         self._store: Any = PrefixStore(f"plait/{self._token}", store) if rank == 0 else None

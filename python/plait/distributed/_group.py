@@ -36,7 +36,7 @@ def _is_async(opts: Any) -> bool:
 
 
 def _root(opts: Any, root: int) -> int:
-    return root if opts is None else opts if isinstance(opts, int) else opts.rootRank  # type: ignore[no-any-return]
+    return root if opts is None else opts if isinstance(opts, int) else opts.rootRank
 
 
 def _op_name(opts: Any, op: Any) -> str:
@@ -49,7 +49,7 @@ def _reduction(opts: Any, op: Any, tensor: Tensor) -> tuple[str, Tensor]:
     name = _op_name(opts, op)
     if name != "premul_sum":
         return name, tensor
-    _, factor = getattr(opts, "reduceOp", op or opts).__getstate__()  # type: ignore[misc]
+    _, factor = getattr(opts, "reduceOp", op or opts).__getstate__()
     return "sum", (tensor.detach() * factor).to(tensor.dtype)
 
 

@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Literal, TypeVar, Unpack, overload
 
 from plait import _native
+from plait._closing import close_when_dropped
 from plait._sizes import parse_size
+from plait.comm import Communicator
 from plait.generate._detokenize import Spelling
 from plait.generate._locate import locate
 from plait.generate._options import Options, to_json
@@ -33,6 +35,8 @@ class Generator:
         threads: By default, the physical cores that this process may use.
         max_batch_size: The most sequences decoded together. Each beam is one.
         prefill_chunk: The most prompt tokens computed in one step.
+        comm: Ranks to split the model among. Each makes a generator, and then the same calls in the same order, or
+            else calls `follow`. Rank 0's prompts, options and cancellations are those that count.
         on_progress: Called with (done, total) while the weights load.
     """
 
@@ -48,6 +52,7 @@ class Generator:
         threads: int | None = None,
         max_batch_size: int = 64,
         prefill_chunk: int = 512,
+        comm: Communicator | None = None,
         on_progress: Callable[[int, int], None] | None = None,
     ) -> None:
         kv_bytes = None if kv_memory is None else parse_size(kv_memory, "kv_memory")
@@ -65,8 +70,11 @@ class Generator:
             threads=threads,
             max_batch_size=max_batch_size,
             prefill_chunk=prefill_chunk,
+            comm=None if comm is None else comm._native,
             on_progress=on_progress,
         )
+        if comm is not None:
+            close_when_dropped(self, self._engine.close)
         self._source_limit = self.info.max_source_positions
         # Many batches, so that short requests keep the engine busy while a long one holds up the results.
         self._map_window = max(8 * max_batch_size, 256)
@@ -129,6 +137,10 @@ class Generator:
             handles = _start_all(lambda pair: self._score(*pair), list(zip(contexts, endings, strict=True)), cleanup)
             return [handle.wait().sequences[0].log_probs for handle in handles]
 
+    def follow(self) -> None:
+        """On a rank other than 0, in place of making the same calls: compute until rank 0's generator is gone."""
+        self._engine.follow().wait()
+
     def _score(self, prompt: Prompt, target: str | Sequence[int] | None) -> _native.Request:
         ids = self._encode(prompt, {})
         if not ids:
@@ -151,7 +163,7 @@ class Generator:
         def submit(prompt: Prompt) -> Request:
             ids = self._encode(prompt, options)
             continued = parsed.decoder_input_ids or [] if self._source_limit else ids
-            return Request(self._engine, self._engine.submit(ids, parsed), ids, self._spelling, continued)
+            return Request(self, self._engine.submit(ids, parsed), ids, self._spelling, continued)
 
         return submit
 

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from plait._native import Error
+from plait._native import CommError, Error
 from plait.generate._prompts import Prompt
 from plait.generate._request import Request
 from plait.generate._results import Result
@@ -49,6 +49,8 @@ class Pipeline:
             self._changed.notify()
         try:
             return head.result() if isinstance(head, Request) else head
+        except CommError:
+            raise  # no later prompt can succeed either
         except _PROMPT_ERRORS as error:
             return error
 

@@ -19,13 +19,13 @@ class Request:
 
     def __init__(
         self,
-        engine: _native.Generator,
+        generator: object,
         handle: _native.Request,
         prompt: list[int],
         spelling: Spelling | None,
         continued: list[int],
     ) -> None:
-        self._engine = engine  # must outlive the handle
+        self._generator = generator  # must outlive the handle
         self._handle = handle
         self._prompt = array("i", prompt)  # a tenth of a list's size, and `map` holds hundreds
         self._spelling = spelling

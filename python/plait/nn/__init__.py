@@ -1,5 +1,5 @@
 """PyTorch modules built on Plait's operators."""
 
-from plait.nn._moe import MoE
+from plait.nn._moe import MoE, keep_experts_local
 
-__all__ = ["MoE"]
+__all__ = ["MoE", "keep_experts_local"]

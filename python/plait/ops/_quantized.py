@@ -8,11 +8,18 @@ from torch import Tensor
 
 from plait.ops._operator import Arguments, Operator, Tensors
 
+QuantizedType = Literal["int8", "int4", "mxfp8_e5m2", "mxfp8_e4m3"]
+
+_FP8: dict[torch.dtype, QuantizedType] = {torch.float8_e5m2: "mxfp8_e5m2", torch.float8_e4m3fn: "mxfp8_e4m3"}
+_NAMES: dict[torch.dtype, QuantizedType] = {torch.uint8: "int4", **_FP8}
+_MX_BLOCK = 32
+
 
 class Quantized(NamedTuple):
     """Integers that stand for `(values + offset) * scale`.
 
-    `values` are int8, or uint8 for int4: two to a byte along the last axis, the first in the low bits.
+    `values` are int8, or uint8 for int4: two to a byte along the last axis, the first in the low bits. Or they are
+    MXFP8: float8, where each 32 along the last axis share a power of two.
     """
 
     values: Tensor
@@ -20,9 +27,9 @@ class Quantized(NamedTuple):
     offset: Tensor | None = None
 
     @property
-    def dtype(self) -> Literal["int8", "int4"]:
-        """The type of the integers."""
-        return "int4" if self.values.dtype == torch.uint8 else "int8"
+    def dtype(self) -> QuantizedType:
+        """The type of the values."""
+        return _NAMES.get(self.values.dtype, "int8")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,6 +38,9 @@ class Quantized(NamedTuple):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The tensor that it stands for. A scale or offset needs all its axes here, as `quantize` gives them."""
+        if self.values.dtype in _FP8:
+            scale = self.scale.float().repeat_interleave(_MX_BLOCK, -1)[..., : self.values.shape[-1]]
+            return (self.values.float() * scale).to(dtype)
         levels = self.values.view(torch.int8)
         if self.dtype == "int4":
             levels = torch.stack([levels << 4 >> 4, levels >> 4], -1).flatten(-2)
@@ -73,7 +83,9 @@ def operands(**tensors: Operand | None) -> Arguments:
     """Arguments that are all plain tensors."""
     arguments: Arguments = {}
     for name, tensor in tensors.items():
-        if isinstance(tensor, Quantized):
+        if isinstance(tensor, Quantized) and getattr(tensor.values, "dtype", None) in _FP8:
+            arguments[name] = tensor.dequantize()  # No CPU multiplies these.
+        elif isinstance(tensor, Quantized):
             arguments |= {
                 name: tensor.values,
                 f"{name}_scale": _as_floats(tensor.scale),
@@ -116,7 +128,7 @@ def requantized(values: Tensor, arguments: Arguments) -> Operand:
 
 def quantize(
     x: Tensor,
-    dtype: Literal["int8", "int4"],
+    dtype: QuantizedType | Literal["mxfp8"],
     *,
     axis: int | Sequence[int] | None = -1,
     block: int | None = None,
@@ -127,12 +139,26 @@ def quantize(
 
     Elements along `axis` (with None, all) share a scale, or each `block` of them do, which makes their largest
     magnitude the top level. Weights `[G, K, N]` want `axis=-2`. Or give the `scale`, and perhaps an `offset`.
+    MXFP8 (by default E5M2) takes none of these: its blocks are of 32, along the last axis.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"quantize: x must be a tensor, got {type(x).__name__}")
+    if dtype in ("mxfp8", *_FP8.values()):
+        if (
+            x.dim() == 0
+            or axis not in (-1, x.dim() - 1)
+            or block not in (None, _MX_BLOCK)
+            or scale is not None
+            or offset is not None
+        ):
+            raise ValueError("quantize: MXFP8 chooses its own scales, for blocks of 32 along the last axis")
+        rows = x.detach().reshape(x.shape[:-1].numel(), x.shape[-1])
+        values, scales = _quantize_mx({"x": rows, "e4m3": dtype == "mxfp8_e4m3"})
+        return Quantized(values.view(x.shape), scales.view(*x.shape[:-1], scales.shape[1]))
     if dtype not in ("int8", "int4") or (dtype == "int4" and (x.dim() == 0 or x.shape[-1] % 2)):
         raise ValueError(
-            f"quantize: dtype must be int8, or int4 with an even last axis; got {dtype!r} for {[*x.shape]}"
+            "quantize: dtype must be mxfp8_e5m2, mxfp8_e4m3, int8, or int4 with an even last axis; "
+            f"got {dtype!r} for {[*x.shape]}"
         )
     arguments = {"x": x.detach(), "int4": dtype == "int4", "out_offset": _as_floats(offset)}
     if scale is not None:
@@ -171,6 +197,16 @@ def _allocate(arguments: Arguments) -> Tensors:
     return outputs
 
 
+def _allocate_mx(arguments: Arguments) -> Tensors:
+    x = arguments["x"]
+    scales = (x.shape[1] + 2 * _MX_BLOCK - 1) // (2 * _MX_BLOCK) * 2
+    return {
+        "out": x.new_empty(x.shape, dtype=torch.float8_e4m3fn if arguments.get("e4m3") else torch.float8_e5m2),
+        "out_scale": x.new_empty((x.shape[0], scales), dtype=torch.float8_e8m0fnu),
+    }
+
+
+_quantize_mx = Operator("quantize_mx", "Tensor x, bool e4m3=False", _allocate_mx)
 _quantize = Operator(
     "quantize",
     f"Tensor x, bool int4=False, {scales_of('out')}, bool choose_scale=False, SymInt[]? scale_shape=None",

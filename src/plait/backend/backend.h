@@ -6,6 +6,7 @@
 #include "plait/backend/operands.h"
 #include "plait/backend/reduction.h"
 #include "plait/backend/strided_operands.h"
+#include "plait/backend/token_operands.h"
 #include "plait/core/buffer.h"
 #include "plait/core/function_ref.h"
 
@@ -61,7 +62,10 @@ struct Backend {
   bool (*sinkhorn)(const ops::Sinkhorn&);
   void (*sinkhorn_backward)(const ops::Sinkhorn&, const TensorView& dout, const TensorView& dcost);
 
-  /// Runs on the calling thread.
+  void (*sum_rows)(const SumRowsArgs&);
+
+  // These run on the calling thread.
+  void (*quantise_token)(const QuantiseTokenArgs&);
   void (*combine)(const CombineArgs&);
 
   /// The device's measured limits, in bytes a second and in operations a second on weights of one type.

@@ -5,9 +5,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "plait/backend/operators/common.h"
+#include "plait/core/integers.h"
 #include "plait/core/tensor.h"
 
 namespace plait {
@@ -55,7 +57,7 @@ struct EmbedArgs {
   PackedMatrix table;
   std::span<const int32_t> ids;
   int32_t first_row = 0;
-  int32_t padding_id = -1;  // Its row counts as zero.
+  int32_t padding_id = -1;  // Its row counts as zero, as do those beyond the table.
   float scale = 1;
   bool accumulate = false;
   TensorView out;  // [ids, table.inputs]
@@ -93,6 +95,8 @@ struct RouteArgs {
   bool renormalise = false;
   TensorView expert_ids;  // [tokens, top k], int32
   TensorView weights;     // [tokens, top k]
+  /// If given, ids count from its start, and are -1 beyond it.
+  std::optional<Interval> kept;
 };
 
 /// Pages of keys and values. A page holds `Backend::page_tokens` positions of every layer, in a layout that only the

@@ -15,12 +15,7 @@ Collectives::Collectives(Group& group, Watch& watch)
 
 [[gnu::always_inline]] inline void Collectives::call(std::string_view name, FunctionRef<void()> body) {
   rounds_.admit(name);
-  try {
-    body();
-  } catch (...) {
-    watch_.give_up_on_exception();
-    throw;
-  }
+  watch_.guard(body);
 }
 
 void Collectives::run(const Layout& layout, std::byte* scratch) {

@@ -123,6 +123,8 @@ class PLAIT_API Communicator {
   void abort(std::string_view reason);
 
  private:
+  friend class Session;
+
   Session& session() const;
 
   std::shared_ptr<Session> session_;

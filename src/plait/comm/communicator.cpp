@@ -103,17 +103,20 @@ Work Communicator::start(std::span<const Send> sends, std::span<const Recv> recv
 }
 
 std::optional<Communicator> Communicator::split(std::optional<int64_t> color, int64_t key) {
+  return session().split(color, key, session().group->settings());
+}
+
+std::optional<Communicator> Session::split(std::optional<int64_t> color, int64_t key, const Settings& settings) {
   struct Wish {
     std::optional<int64_t> color;
     int64_t key = 0;
   };
   constexpr Signature kSplit{.purpose = Signature::Purpose::split};
-  Session& parts = session();
-  const Group& parent = *parts.group;
+  const Group& parent = *group;
   std::optional<Communicator> child;
-  parts.sequencer.run([&] {
-    const std::vector<Wish> wishes = parts.collectives.gather(Wish{color, key}, kSplit);
-    if (!color) return static_cast<void>(parts.collectives.gather(Card{}, kSplit));
+  sequencer.run([&] {
+    const std::vector<Wish> wishes = collectives.gather(Wish{color, key}, kSplit);
+    if (!color) return static_cast<void>(collectives.gather(Card{}, kSplit));
 
     std::vector<int> members;
     for (int rank = 0; rank < parent.size(); ++rank) {
@@ -125,13 +128,12 @@ std::optional<Communicator> Communicator::split(std::optional<int64_t> color, in
     std::ranges::transform(members, hosts.begin(), [&](int member) { return parent.topology().host_of(member); });
     const Topology topology(hosts);
 
-    const std::shared_ptr<Mapping> desk = Group::make_desk(parent.settings(), topology, rank);
+    const std::shared_ptr<Mapping> desk = Group::make_desk(settings, topology, rank);
     const Card own{parent.job_rank(parent.rank()), parent.job()->next_mailbox(), desk->place()};
-    const std::vector<Card> all = parts.collectives.gather(own, kSplit);
+    const std::vector<Card> all = collectives.gather(own, kSplit);
     std::vector<Card> cards(members.size());
     std::ranges::transform(members, cards.begin(), [&](int member) { return all[member]; });
-    child = Session::open(std::make_unique<Group>(parent.job(), parent.settings(), topology, rank, cards, desk),
-                          parts.watch.timeout());
+    child = open(std::make_unique<Group>(parent.job(), settings, topology, rank, cards, desk), watch.timeout());
   });
   return child;
 }

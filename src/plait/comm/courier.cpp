@@ -65,13 +65,10 @@ void Courier::add(Batch& batch) {
   const std::scoped_lock lock(mutex_);
   watch_.admit(errand);
   for (Batch::Item& item : batch.items) item.batch = &batch;
-  try {
+  watch_.guard([&] {
     matcher_.add(errand, batch);
     matcher_.progress(errand);
-  } catch (...) {
-    watch_.give_up_on_exception();
-    throw;
-  }
+  });
 }
 
 int Courier::run(std::span<const Send> sends, std::span<const Recv> recvs) {

@@ -30,13 +30,18 @@ class Job {
   };
 
   /// With one host there is no `network`.
-  Job(std::map<int, Neighbour> neighbours, std::unique_ptr<Transport> network, bool crowded)
-      : neighbours_(std::move(neighbours)), network_(std::move(network)), crowded_(crowded) {}
+  Job(std::map<int, Neighbour> neighbours, std::unique_ptr<Transport> network, bool crowded, int cpu_sharers)
+      : neighbours_(std::move(neighbours)),
+        network_(std::move(network)),
+        crowded_(crowded),
+        cpu_sharers_(cpu_sharers) {}
 
   const Descriptor& heap_of(int neighbour) const { return neighbours_.at(neighbour).heap; }
   Transport* network() const { return network_.get(); }
   /// Whether this host has more ranks than CPUs for them.
   bool crowded() const { return crowded_; }
+  /// How many ranks, with this one, may run on some of its CPUs.
+  int cpu_sharers() const { return cpu_sharers_; }
 
   /// The neighbours whose sockets have closed.
   std::vector<int> gone() const;
@@ -52,6 +57,7 @@ class Job {
   std::map<int, Neighbour> neighbours_;
   std::unique_ptr<Transport> network_;
   bool crowded_;
+  int cpu_sharers_;
   std::atomic<int> mailboxes_ = 0;
   std::mutex mutex_;
   std::map<uint64_t, std::map<int, Notice>> notices_;

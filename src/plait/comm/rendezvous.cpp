@@ -159,13 +159,17 @@ std::unique_ptr<Group> form_group(Arrival arrival, const Settings& settings, con
   std::vector<Card> cards(topology.ranks());
   for (int peer = 0; peer < topology.ranks(); ++peer) cards[peer].job_rank = peer;
   cpu_set_t cpus = own.cpus;
+  int cpu_sharers = 1;
   for (const auto& [peer, greeting] : meeting.greetings) {
     compare_settings(rank, settings, peer, greeting.settings);
     cards[peer].desk = greeting.desk;
     CPU_OR(&cpus, &cpus, &greeting.cpus);
+    cpu_set_t common;
+    CPU_AND(&common, &own.cpus, &greeting.cpus);
+    cpu_sharers += CPU_COUNT(&common) > 0 ? 1 : 0;
   }
   const bool crowded = CPU_COUNT(&cpus) < std::ssize(locals);
-  auto job = std::make_shared<Job>(std::move(meeting.neighbours), std::move(arrival.network), crowded);
+  auto job = std::make_shared<Job>(std::move(meeting.neighbours), std::move(arrival.network), crowded, cpu_sharers);
   return std::make_unique<Group>(std::move(job), settings, topology, rank, cards, desk);
 }
 

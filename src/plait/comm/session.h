@@ -16,6 +16,13 @@ class Session {
     return Communicator(std::shared_ptr<Session>(new Session(std::move(group), timeout), destroy));
   }
 
+  /// For the floors above.
+  static Session& of(Communicator& communicator) { return communicator.session(); }
+
+  std::optional<Communicator> split(std::optional<int64_t> color, int64_t key, const Settings& settings);
+  /// The same ranks again, in strict mode. All of them call it.
+  Communicator strict_copy() { return split(0, 0, Settings({.strict = true, .algorithm = ""})).value(); }
+
   /// Makes the calls under way fail, and waits for that.
   void leave() {
     if (!process.is_this_one()) return;
@@ -35,5 +42,14 @@ class Session {
   Session(std::unique_ptr<Group> ranks, Seconds timeout)
       : group(std::move(ranks)), watch(*group, timeout), collectives(*group, watch), courier(*group, watch) {}
 };
+
+/// Every rank's `own`, which is plain data.
+template <class T>
+std::vector<T> gather_values(Communicator& communicator, const T& own) {
+  std::vector<T> all(communicator.size());
+  communicator.all_gather({all.data(), std::ssize(all) * int64_t{sizeof(T)}, DType::uint8},
+                          {&own, sizeof(T), DType::uint8});
+  return all;
+}
 
 }  // namespace plait::comm

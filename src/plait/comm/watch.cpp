@@ -15,7 +15,6 @@ using namespace std::chrono_literals;
 
 // A wait spins for a few microseconds, then yields its core to any other thread, then naps for ever longer.
 constexpr int kSpins = 400;
-constexpr auto kYielding = 1ms;
 constexpr std::chrono::nanoseconds kFirstNap = 50us;
 constexpr std::chrono::nanoseconds kLongestPollingNap = 2ms;
 /// How often it looks for deaths and Ctrl-C, and for news from other hosts.
@@ -71,7 +70,7 @@ void Watch::await(const Errand& errand, FunctionRef<int()> awaited, FunctionRef<
   do {
     sched_yield();
     if (poll() == kNobody) return;
-  } while (Clock::now() - start < kYielding);
+  } while (Clock::now() - start < yielding_);
 
   Bell::Sleeper sleeper(desk_.bell);
   Timer patrol(kPatrolPeriod);

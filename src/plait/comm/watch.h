@@ -36,6 +36,8 @@ class Watch {
   Watch(Group& group, Seconds timeout);
 
   Seconds timeout() const { return timeout_; }
+  /// Sets how long a wait keeps its core before it naps. It must come before any other thread waits.
+  void stay_awake_for(Seconds time) { yielding_ = time; }
 
   /// Waits within a round.
   template <class Ready>
@@ -69,6 +71,15 @@ class Watch {
   void give_up(const std::string& cause) { record(cause, /*is_news=*/true); }
   /// Called while handling an exception that has cut a call short.
   void give_up_on_exception();
+  /// Makes every rank fail if `body` throws.
+  void guard(FunctionRef<void()> body) {
+    try {
+      body();
+    } catch (...) {
+      give_up_on_exception();
+      throw;
+    }
+  }
   bool has_failed() const { return desk_.failed; }
 
   void leave();
@@ -89,6 +100,7 @@ class Watch {
   Transport* network_;  // Null if the group is on one host.
   Seconds timeout_;
   int spin_limit_;
+  Seconds yielding_ = std::chrono::milliseconds(1);
   std::mutex mutex_;
 };
 

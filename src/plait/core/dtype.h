@@ -8,7 +8,7 @@
 
 namespace plait {
 
-/// Models and operators take the types up to `boolean`. The rest are for collectives.
+/// Models and operators take the types up to `boolean`. The rest are for collectives and MXFP8.
 enum class DType : uint8_t {
   f32,
   bf16,

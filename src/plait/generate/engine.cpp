@@ -1,5 +1,6 @@
 #include "plait/generate/engine.h"
 
+#include "plait/comm/session.h"
 #include "plait/core/integers.h"
 #include "plait/generate/intake.h"
 
@@ -21,12 +22,15 @@ Scheduler make_scheduler(const Model& model, const GeneratorOptions& options) {
 }  // namespace
 
 Engine::Engine(const std::filesystem::path& folder, const GeneratorOptions& options)
-    : model_(load_model(folder, options)),
-      runner_(model_),
+    : peers_(options.comm),
+      model_(load_model(folder, options, peers_)),
+      runner_(model_, peers_),
       scheduler_(make_scheduler(model_, options)),
-      thread_([this] { serve(); }) {}
+      follower_(peers_.shard().rank > 0 ? std::make_unique<Follower>(model_, peers_, runner_) : nullptr),
+      thread_([this] { follower_ ? follower_->serve() : serve(); }) {}
 
 Engine::~Engine() {
+  if (follower_) peers_.comm().close(/*wait=*/false);
   {
     const std::scoped_lock lock(mutex_);
     closing_ = true;
@@ -43,6 +47,11 @@ std::shared_ptr<Mailbox> Engine::score(TokenIds tokens, std::optional<int64_t> f
   return enqueue(make_scoring_job(model_, std::move(tokens), first));
 }
 
+std::shared_ptr<Mailbox> Engine::follow() {
+  require(follower_ != nullptr, "follow is for ranks other than 0");
+  return follower_->only_follow();
+}
+
 void Engine::check(const GenerateOptions& options) const { check_options(model_, options); }
 
 std::shared_ptr<Mailbox> Engine::enqueue(const std::shared_ptr<Job>& job) {
@@ -52,8 +61,10 @@ std::shared_ptr<Mailbox> Engine::enqueue(const std::shared_ptr<Job>& job) {
     job->finish();
     return job->mailbox;
   }
+  if (follower_) return follower_->next_request();
   {
     const std::scoped_lock lock(mutex_);
+    if (!peers_.alone()) job->mailbox->copy_to(bulletin_, requests_++);
     arrivals_.push_back(job);
   }
   news_.notify_one();
@@ -71,12 +82,30 @@ void Engine::serve() {
     model_.backend.run(model_.stream, [&] {
       while (take_news()) step();
     });
+    tell_followers(Bulletin::Order::rest);
+  }
+  tell_followers(Bulletin::Order::close);
+}
+
+void Engine::tell_followers(Bulletin::Order order) {
+  try {
+    if (!peers_.alone()) bulletin_.send(peers_.comm(), order);
+  } catch (const comm::CommError&) {  // NOLINT(bugprone-empty-catch): the next step, if there is one, reports it.
   }
 }
 
 bool Engine::await_arrivals() {
   std::unique_lock lock(mutex_);
-  news_.wait(lock, [&] { return closing_ || !arrivals_.empty(); });
+  const auto has_news = [&] { return closing_ || !arrivals_.empty(); };
+  if (peers_.alone()) news_.wait(lock, has_news);
+  // Followers must hear something within their timeout.
+  while (!has_news() &&
+         !news_.wait_for(lock, std::min(comm::Session::of(peers_.comm()).watch.timeout() / 4, comm::Seconds(5)),
+                         has_news)) {
+    lock.unlock();
+    tell_followers(Bulletin::Order::rest);
+    lock.lock();
+  }
   return !arrivals_.empty();
 }
 
@@ -97,7 +126,10 @@ void Engine::step() {
       const std::scoped_lock lock(mutex_);
       stats_ = scheduler_.stats();
     }
-    scheduler_.update(runner_.run(step));
+    peers_.together([&] {
+      if (!peers_.alone()) bulletin_.send(peers_.comm(), Bulletin::Order::step, step);
+      scheduler_.update(runner_.run(step));
+    });
   } catch (...) {
     scheduler_.fail_running(std::current_exception());
   }

@@ -9,13 +9,15 @@
 #include <vector>
 
 #include "plait/core/process.h"
+#include "plait/generate/follower.h"
 #include "plait/generate/model.h"
 #include "plait/generate/runner.h"
 #include "plait/generate/scheduler.h"
 
 namespace plait {
 
-/// Takes requests from any thread, and has one thread of its own schedule, run and update until they have ended.
+/// Takes requests from any thread, and has one thread of its own schedule, run and update until they have ended. On
+/// a rank other than 0, that thread follows rank 0's instead.
 class Engine {
  public:
   Engine(const std::filesystem::path& folder, const GeneratorOptions& options);
@@ -25,6 +27,7 @@ class Engine {
 
   std::shared_ptr<Mailbox> generate(TokenIds prompt, const GenerateOptions& options);
   std::shared_ptr<Mailbox> score(TokenIds tokens, std::optional<int64_t> first);
+  std::shared_ptr<Mailbox> follow();
   void check(const GenerateOptions& options) const;
 
   const Process& process() const { return process_; }
@@ -38,14 +41,19 @@ class Engine {
   bool await_arrivals();
   bool take_news();
   void step();
+  void tell_followers(Bulletin::Order order);
 
   Process process_;
+  Peers peers_;
   Model model_;
   Runner runner_;
   Scheduler scheduler_;
+  Bulletin bulletin_;
+  std::unique_ptr<Follower> follower_;
   std::shared_ptr<std::atomic<bool>> any_cancelled_ = std::make_shared<std::atomic<bool>>();
 
-  std::mutex mutex_;  // Guards the three below.
+  std::mutex mutex_;  // Guards the four below.
+  int64_t requests_ = 0;
   std::vector<std::shared_ptr<Job>> arrivals_;
   GeneratorStats stats_;
   bool closing_ = false;

@@ -86,6 +86,7 @@ std::vector<std::vector<float>> Generator::log_probs(const std::vector<TokenIds>
   return results;
 }
 
+Request Generator::follow() { return Request(engine().follow()); }
 void Generator::check(const GenerateOptions& options) const { engine().check(options); }
 const GenerateOptions& Generator::defaults() const { return engine().defaults().options(); }
 const ModelInfo& Generator::info() const { return engine().info(); }

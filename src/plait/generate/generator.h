@@ -111,6 +111,9 @@ class PLAIT_API Generator {
   std::vector<std::vector<float>> log_probs(const std::vector<TokenIds>& prompts,
                                             const std::vector<TokenIds>& targets = {});
 
+  /// For a rank other than 0 that would rather make no calls of its own. The request ends when rank 0's generator does.
+  Request follow();
+
   /// Throws what `submit` would for these options, whatever the prompt.
   void check(const GenerateOptions& options) const;
 

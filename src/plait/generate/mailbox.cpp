@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "plait/generate/bulletin.h"
+
 namespace plait {
 
 bool Mailbox::await_tokens(std::chrono::milliseconds patience) {
@@ -47,12 +49,14 @@ void Mailbox::reserve(int64_t tokens) {
 }
 
 void Mailbox::post(int32_t token) {
+  if (bulletin_ != nullptr) bulletin_->post(number_, token);
   const std::scoped_lock lock(mutex_);
   tokens_.push_back(token);
   announce();
 }
 
 void Mailbox::finish(Result result) {
+  if (bulletin_ != nullptr) bulletin_->finish(number_, result);
   const std::scoped_lock lock(mutex_);
   tokens_ = result.tokens;
   result_ = std::move(result);
@@ -61,6 +65,7 @@ void Mailbox::finish(Result result) {
 }
 
 void Mailbox::fail(std::exception_ptr failure) {
+  if (bulletin_ != nullptr) bulletin_->fail(number_, failure);
   const std::scoped_lock lock(mutex_);
   failure_ = std::move(failure);
   ended_ = true;

@@ -13,11 +13,14 @@
 
 namespace plait {
 
+class Bulletin;
+
 /// All that a request's caller and the engine's thread share.
 class Mailbox {
  public:
   /// Cancelling raises `any_cancelled`, so that the engine need not look through its whole queue at every step.
-  explicit Mailbox(std::shared_ptr<std::atomic<bool>> any_cancelled) : any_cancelled_(std::move(any_cancelled)) {}
+  explicit Mailbox(std::shared_ptr<std::atomic<bool>> any_cancelled = std::make_shared<std::atomic<bool>>())
+      : any_cancelled_(std::move(any_cancelled)) {}
 
   // The caller's side.
   const Process& process() const { return process_; }
@@ -30,6 +33,8 @@ class Mailbox {
 
   // The engine's side.
   bool cancelled() const { return cancelled_; }
+  /// Has what follows also go to other ranks, under this number.
+  void copy_to(Bulletin& bulletin, int64_t number) { std::tie(bulletin_, number_) = std::pair(&bulletin, number); }
   void reserve(int64_t tokens);
   void post(int32_t token);
   void finish(Result result);
@@ -42,6 +47,8 @@ class Mailbox {
   Process process_;
   std::shared_ptr<std::atomic<bool>> any_cancelled_;
   std::atomic<bool> cancelled_ = false;
+  Bulletin* bulletin_ = nullptr;
+  int64_t number_ = 0;
 
   std::mutex mutex_;
   // Two, so that a caller who waits only for the end does not take a core from the engine at every token.

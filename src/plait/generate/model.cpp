@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plait/core/check.h"
+#include "plait/core/file.h"
 #include "plait/core/integers.h"
 #include "plait/core/system.h"
 #include "plait/core/threads.h"
@@ -75,33 +76,47 @@ ModelInfo summarise(const Model& model, const Family& family) {
   return info;
 }
 
-}  // namespace
+/// Anything else in which ranks differ would make them compute nonsense together.
+void compare_with_peers(const Model& model, const std::filesystem::path& folder, DType weight_dtype, Peers& peers) {
+  if (peers.alone()) return;
+  const File config(folder / "config.json");
+  const std::array settings{
+      std::pair("model", static_cast<int64_t>(std::hash<std::string>()(config.read(0, config.size())) >> 1)),
+      std::pair("weight_dtype", static_cast<int64_t>(weight_dtype)),
+      std::pair("kv_dtype", static_cast<int64_t>(model.kv.dtype))};
+  for (const auto& [name, value] : settings) {
+    const int64_t least = peers.least(value);
+    require(least == -peers.least(-value), "all ranks must load the same ", name);
+  }
+}
 
-Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options) {
+Model load_share(const std::filesystem::path& folder, const GeneratorOptions& options, Peers& peers) {
   check_options(options);
   const Backend& backend = find_backend(options.device);
   const Json config = Json::read(folder / "config.json");
   const Family& family = find_family(config);
   const StoredTensors stored = open_checkpoint(folder);
 
-  Weights survey(backend, stored, options.weight_dtype);
+  Weights survey(backend, stored, options.weight_dtype, peers.shard());
   Network outline = family.describe(config, survey);
   const DType weight_dtype = outline.decoder.layers.front().attention.qkv.weights.dtype;
   const int64_t needed = survey.bytes() + kWorkingMemory;
-  const int64_t available = backend.available_memory();
+  const int64_t available = backend.available_memory() / peers.on_this_host();
   require<OutOfMemoryError>(needed <= available, "the model needs ", ByteCount{needed}, " of memory as ", weight_dtype,
                             ", but ", ByteCount{available}, " is available",
                             weight_dtype == DType::int4 ? "" : "; a narrower weight type, such as int4, needs less");
 
   Model model{.backend = backend,
-              .stream = {.threads = static_cast<int>(options.threads.value_or(default_threads()))},
+              .stream = {.threads = static_cast<int>(options.threads.value_or(
+                             std::max<int64_t>(default_threads() / peers.on_these_cpus(), 1)))},
               .defaults = Defaults(folder, outline.decoder.vocabulary, outline.tokens),
               .network = std::move(outline)};
   model.kv = {.dtype = options.kv_dtype.value_or(default_kv_dtype(weight_dtype, survey.stored_dtype())),
               .layers = std::ssize(model.network.decoder.layers),
-              .heads = model.network.decoder.kv_heads,
+              .heads = peers.shard().of_heads(model.network.decoder.heads, model.network.decoder.kv_heads).keys.size(),
               .head_dim = model.network.decoder.head_dim};
-  model.kv_pages = count_kv_pages(model, options, available - needed);
+  compare_with_peers(model, folder, weight_dtype, peers);
+  model.kv_pages = peers.least(count_kv_pages(model, options, available - needed));
   model.kv_memory = backend.allocate(model.kv_pages * backend.page_bytes(model.kv));
   model.kv.data = model.kv_memory.data();
 
@@ -109,13 +124,22 @@ Model load_model(const std::filesystem::path& folder, const GeneratorOptions& op
     if (options.on_progress) options.on_progress(done, survey.bytes());
   };
   model.weight_memory = backend.allocate(survey.bytes());
-  Weights weights(backend, stored, options.weight_dtype, model.weight_memory.data(), report);
+  Weights weights(backend, stored, options.weight_dtype, peers.shard(), model.weight_memory.data(), report);
   backend.run(model.stream, [&] { model.network = family.describe(config, weights); });
   report(survey.bytes());
   const Tuning tuning(backend, model.stream);
   for_each_linear(model.network, [&](Linear& linear, Use) { linear.variants = tuning.find(linear.weights); });
   model.info = summarise(model, family);
+  peers.least(0);  // No rank starts before all have loaded.
   return model;
+}
+
+}  // namespace
+
+Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, Peers& peers) {
+  std::optional<Model> model;
+  peers.together([&] { model.emplace(load_share(folder, options, peers)); });
+  return std::move(model).value();
 }
 
 }  // namespace plait

@@ -5,6 +5,7 @@
 #include "plait/backend/backend.h"
 #include "plait/generate/generator.h"
 #include "plait/generate/models/network.h"
+#include "plait/generate/peers.h"
 #include "plait/generate/search/defaults.h"
 
 namespace plait {
@@ -23,6 +24,6 @@ struct Model {
 };
 
 /// Checks the options, the whole checkpoint and the memory that it needs, and only then reads the weights.
-Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options);
+Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, Peers& peers);
 
 }  // namespace plait

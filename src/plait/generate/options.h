@@ -13,6 +13,10 @@
 
 namespace plait {
 
+namespace comm {
+class Communicator;
+}
+
 using TokenIds = std::vector<int32_t>;
 
 /// How to load and run a model.
@@ -30,6 +34,9 @@ struct GeneratorOptions {
   int64_t max_batch_size = 64;
   /// The most tokens in one step, but that a source or a bidirectional prompt is never split.
   int64_t prefill_chunk = 512;
+  /// Ranks to split the model among. Each makes its generator, and then the same calls in the same order, or else
+  /// `follow`. Rank 0's prompts, options and cancellations are those that count. It is used only while constructing.
+  comm::Communicator* comm = nullptr;
   /// Called while loading, with bytes done and bytes in all. It may throw to give up.
   std::function<void(int64_t, int64_t)> on_progress{};
 };

@@ -25,7 +25,9 @@ std::span<const Choice> Runner::run(const Step& step) {
 /// Leaves the sources' keys and values for every layer of the decoder in the cache.
 void Runner::encode(const Step& step) {
   const Stack& encoder = network_.encoder.value();
-  KvPages scratch{.layers = 1, .heads = encoder.kv_heads, .head_dim = encoder.head_dim};
+  KvPages scratch{.layers = 1,
+                  .heads = peers_.shard().of_heads(encoder.heads, encoder.kv_heads).keys.size(),
+                  .head_dim = encoder.head_dim};
   scratch.data = encoder_pages_.array<std::byte>(step.encoder.block_table.size() * backend_.page_bytes(scratch)).data();
   const Pass pass = begin(encoder, step.encoder, scratch);
   for (const Layer& layer : encoder.layers) {
@@ -39,8 +41,8 @@ void Runner::encode(const Step& step) {
   for (int64_t index = 0; index < std::ssize(decoder.layers); ++index) {
     const Linear& key_value = decoder.layers[index].cross_attention.value().key_value;
     const TensorView both = project(key_value, encoded, wide_).split_last(decoder.head_dim);
-    backend_.store_kv({.keys = both.slice(1, 0, decoder.kv_heads),
-                       .values = both.slice(1, decoder.kv_heads, decoder.kv_heads),
+    backend_.store_kv({.keys = both.slice(1, 0, model_.kv.heads),
+                       .values = both.slice(1, model_.kv.heads, model_.kv.heads),
                        .slots = slots,
                        .pages = model_.kv,
                        .layer = index});
@@ -78,14 +80,15 @@ TensorView Runner::decode(const Step& step) {
 
 void Runner::choose(const Step& step, const TensorView& hidden) {
   choices_.resize(step.choices());
-  if (choices_.empty()) return;
   const auto selections = selections_.upload(step.selections);
   const auto edits = edits_.upload(step.edits);
   const auto choices = device_choices_.array<Choice>(choices_.size());
   const int64_t parts = ceil_div(hidden.shape[0], kLogitRows);
   for (int64_t part = 0; part < parts; ++part) {
     const Interval rows = share(hidden.shape[0], parts, part);
-    backend_.select({.logits = project(network_.head, hidden.slice(0, rows.begin, rows.size()), wide_),
+    const TensorView logits = logits_of(hidden.slice(0, rows.begin, rows.size()));
+    if (choices_.empty()) continue;
+    backend_.select({.logits = logits,
                      .selections = selections.subspan(rows.begin, rows.size()),
                      .edits = edits,
                      .choices = choices});
@@ -93,10 +96,33 @@ void Runner::choose(const Step& step, const TensorView& hidden) {
   backend_.copy(choices_.data(), choices.data(), static_cast<int64_t>(choices.size_bytes()));
 }
 
+/// Only rank 0 gets them.
+TensorView Runner::logits_of(const TensorView& hidden) {
+  if (peers_.alone()) return project(network_.head, hidden, wide_);
+  const auto [rank, ranks] = peers_.shard();
+  const int64_t rows = hidden.shape[0];
+  const int64_t vocabulary = network_.decoder.vocabulary;
+  const TensorView blocks = gathered_.matrix((rank == 0 ? ranks : 1) * rows, ceil_div(vocabulary, ranks));
+  const auto block = [&](int64_t index, int64_t width) {
+    return blocks.slice(0, index * rows, rows).slice(1, 0, width);
+  };
+  backend_.matmul(tuned_matmul(network_.head, hidden, block(0, network_.head.weights.outputs)));
+  const int64_t count = rows * blocks.strides[0];
+  peers_.comm().gather({blocks.data, ranks * count, DType::f32}, {blocks.data, count, DType::f32});
+  if (rank > 0) return {};
+  const TensorView logits = wide_.matrix(rows, vocabulary);
+  for (int64_t peer = 0; peer < ranks; ++peer) {
+    const Portion tokens = Shard{peer, ranks}.of(vocabulary);
+    backend_.widen(block(peer, tokens.size()), logits.slice(1, tokens.begin, tokens.size()));
+  }
+  return logits;
+}
+
 Runner::Pass Runner::begin(const Stack& stack, const TokenBatch& batch, const KvPages& pages) {
   const int64_t tokens = std::ssize(batch.tokens);
   const auto positions = positions_.upload(batch.positions);
   Pass pass{.stack = stack,
+            .heads = peers_.shard().of_heads(stack.heads, stack.kv_heads),
             .x = residual_.matrix(tokens, stack.width),
             .own = {pages, sequences_.upload(batch.sequences), block_table_.upload(batch.block_table)},
             .slots = slots_.upload(batch.slots)};
@@ -106,17 +132,20 @@ Runner::Pass Runner::begin(const Stack& stack, const TokenBatch& batch, const Kv
     pass.sin = both.slice(1, stack.head_dim, stack.head_dim);
     backend_.rope_table({positions, rope->frequencies, rope->magnitude, pass.cos, pass.sin});
   }
-  embed(stack.embeddings, batch, positions, pass.x);
+  embed(stack, batch, positions, pass.x);
   return pass;
 }
 
-void Runner::embed(const Embeddings& embeddings, const TokenBatch& batch, std::span<const int32_t> positions,
+void Runner::embed(const Stack& stack, const TokenBatch& batch, std::span<const int32_t> positions,
                    const TensorView& x) {
+  const Embeddings& embeddings = stack.embeddings;
   backend_.embed({.table = embeddings.tokens,
                   .ids = ids_.upload(batch.tokens),
+                  .first_row = static_cast<int32_t>(-peers_.shard().of(stack.vocabulary).begin),
                   .padding_id = embeddings.padding_id,
                   .scale = embeddings.scale,
                   .out = x});
+  peers_.sum(x);
   const auto add = [&](const PackedMatrix& table, std::span<const int32_t> ids, int32_t first_row = 0) {
     backend_.embed({.table = table, .ids = ids, .first_row = first_row, .accumulate = true, .out = x});
   };
@@ -128,8 +157,8 @@ void Runner::embed(const Embeddings& embeddings, const TokenBatch& batch, std::s
 
 TensorView Runner::attend_to_self(const Pass& pass, const Layer& layer, int64_t page_layer) {
   const SelfAttention& attention = layer.attention;
-  const int64_t heads = pass.stack.heads;
-  const int64_t kv_heads = pass.stack.kv_heads;
+  const int64_t heads = pass.heads.queries.size();
+  const int64_t kv_heads = pass.heads.keys.size();
   const int64_t head_dim = pass.stack.head_dim;
   const TensorView all = project(attention.qkv, input_of_part(pass, layer.attention_norm), wide_);
   const TensorView qkv = all.split_last(head_dim);
@@ -137,12 +166,12 @@ TensorView Runner::attend_to_self(const Pass& pass, const Layer& layer, int64_t 
   const TensorView keys = qkv.slice(1, heads, kv_heads);
   const TensorView values = qkv.slice(1, heads + kv_heads, kv_heads);
 
-  const auto normalise_heads = [&](const Norm& norm, int64_t first, int64_t count) {
-    const TensorView part = all.slice(1, first * head_dim, count * head_dim).split_last(norm.gain.width());
-    normalise(norm, part, part);
-  };
-  if (attention.query_norm) normalise_heads(*attention.query_norm, 0, heads);
-  if (attention.key_norm) normalise_heads(*attention.key_norm, heads, kv_heads);
+  if (const auto& norm = attention.query_norm) {
+    normalise_heads(*norm, all.slice(1, 0, heads * head_dim), head_dim, pass.heads.queries);
+  }
+  if (const auto& norm = attention.key_norm) {
+    normalise_heads(*norm, all.slice(1, heads * head_dim, kv_heads * head_dim), head_dim, pass.heads.keys);
+  }
   if (attention.clip) backend_.clamp(all, *attention.clip);
   if (pass.cos) {
     const TensorView turned = qkv.slice(1, 0, heads + kv_heads);
@@ -151,11 +180,29 @@ TensorView Runner::attend_to_self(const Pass& pass, const Layer& layer, int64_t 
   }
   backend_.store_kv(
       {.keys = keys, .values = values, .slots = pass.slots, .pages = pass.own.pages, .layer = page_layer});
+  const TensorView& bias = pass.stack.position_bias;
   return attend(pass.own, {.queries = queries,
                            .layer = page_layer,
                            .scale = attention.scale,
                            .window = attention.window,
-                           .position_bias = pass.stack.position_bias});
+                           .position_bias = bias ? bias.slice(0, pass.heads.queries.begin, heads) : bias});
+}
+
+/// `heads` is [tokens, this rank's channels].
+void Runner::normalise_heads(const Norm& norm, const TensorView& heads, int64_t head_dim, Portion own) {
+  const int64_t width = norm.gain.width();
+  if (width == head_dim || peers_.alone()) {
+    normalise(norm, heads.split_last(width), heads.split_last(width));
+    return;
+  }
+  // The norm spans every rank's heads, which a sum with zeros brings together.
+  const TensorView all = gathered_.matrix(heads.shape[0], width);
+  const TensorView mine = all.slice(1, own.begin * head_dim, heads.width());
+  backend_.fill(all, 0);
+  if (own.counts) backend_.widen(heads, mine);
+  peers_.sum(all);
+  normalise(norm, all, all);
+  backend_.widen(mine, heads);
 }
 
 TensorView Runner::attend_to_source(const Pass& pass, const Layer& layer, const Keys& source, int64_t page_layer) {
@@ -184,7 +231,8 @@ void Runner::feed_forward(const Pass& pass, const Layer& layer) {
 
 void Runner::mix_experts(const Pass& pass, const FeedForward& experts, const Routing& routing, const TensorView& x) {
   const int64_t tokens = x.shape[0];
-  const int64_t count = routing.router.weights.outputs;
+  const Portion own = peers_.shard().of(routing.router.weights.outputs);
+  const int64_t count = own.size();
   const auto indices = [&](Workspace& memory) {
     return TensorView::contiguous(memory.array<int32_t>(tokens * routing.chosen).data(), DType::int32,
                                   {tokens, routing.chosen}, backend_.device);
@@ -201,14 +249,15 @@ void Runner::mix_experts(const Pass& pass, const FeedForward& experts, const Rou
                      .activation = activation,
                      .out = out,
                      .scale = linear.scale,
-                     .variant = tuned_variant(linear, input.shape[0] / count),
+                     .variant = tuned_variant(linear, input.shape[0] / routing.router.weights.outputs),
                      .groups = counts});
   };
 
   backend_.route({.logits = project(routing.router, x, wide_),
                   .renormalise = routing.renormalise,
                   .expert_ids = ids,
-                  .weights = weights});
+                  .weights = weights,
+                  .kept = own.counts ? Interval(own) : Interval{}});
   backend_.moe_permute({.x = x,
                         .expert_ids = ids,
                         .rows = rows,
@@ -217,7 +266,9 @@ void Runner::mix_experts(const Pass& pass, const FeedForward& experts, const Rou
   const TensorView inner = wide_.matrix(rows.shape[0], experts.up.weights.outputs);
   multiply(experts.up, rows, inner, experts.activation);
   multiply(experts.down, inner, rows, Activation::none);
-  backend_.moe_unpermute({.rows = rows, .row_of = row_of, .out = pass.x, .weights = weights, .skip1 = pass.x});
+  backend_.moe_unpermute(
+      {.rows = rows, .row_of = row_of, .out = pass.x, .weights = weights, .skip1 = residual_of(pass)});
+  peers_.sum(pass.x);
 }
 
 TensorView Runner::end(const Pass& pass) {
@@ -231,8 +282,10 @@ TensorView Runner::input_of_part(const Pass& pass, const Norm& norm) {
 void Runner::add_output_of_part(const Pass& pass, const Norm& norm, const Linear& linear,
                                 const TensorView& inner) const {
   MatmulArgs args = tuned_matmul(linear, inner, pass.x);
-  args.residual = pass.x;
+  args.residual = residual_of(pass);
+  if (!linear.counts) args.scale = 0;
   backend_.matmul(args);
+  peers_.sum(pass.x);
   if (pass.stack.post_norm) normalise(norm, pass.x, pass.x);
 }
 

@@ -12,9 +12,10 @@ namespace plait {
 /// Runs steps through a model, by launching the back end's kernels.
 class Runner {
  public:
-  explicit Runner(const Model& model) : model_(model), network_(model.network), backend_(model.backend) {}
+  Runner(const Model& model, Peers& peers)
+      : model_(model), peers_(peers), network_(model.network), backend_(model.backend) {}
 
-  /// The choices of the step's selections, valid until the next call.
+  /// The choices of the step's selections, valid until the next call. All ranks run it, and rank 0 selects.
   std::span<const Choice> run(const Step& step);
 
  private:
@@ -28,6 +29,7 @@ class Runner {
   /// A batch on its way through a stack.
   struct Pass {
     const Stack& stack;
+    HeadPortion heads;
     TensorView x;  // The residual stream.
     Keys own;
     std::span<const int32_t> slots;
@@ -38,17 +40,19 @@ class Runner {
   void encode(const Step& step);
   TensorView decode(const Step& step);
   void choose(const Step& step, const TensorView& hidden);
+  TensorView logits_of(const TensorView& hidden);
 
   Pass begin(const Stack& stack, const TokenBatch& batch, const KvPages& pages);
-  void embed(const Embeddings& embeddings, const TokenBatch& batch, std::span<const int32_t> positions,
-             const TensorView& x);
+  void embed(const Stack& stack, const TokenBatch& batch, std::span<const int32_t> positions, const TensorView& x);
   TensorView attend_to_self(const Pass& pass, const Layer& layer, int64_t page_layer);
+  void normalise_heads(const Norm& norm, const TensorView& heads, int64_t head_dim, Portion own);
   TensorView attend_to_source(const Pass& pass, const Layer& layer, const Keys& source, int64_t page_layer);
   TensorView attend(const Keys& keys, AttentionArgs args);
   void feed_forward(const Pass& pass, const Layer& layer);
   void mix_experts(const Pass& pass, const FeedForward& experts, const Routing& routing, const TensorView& x);
   TensorView end(const Pass& pass);
 
+  TensorView residual_of(const Pass& pass) const { return peers_.shard().is_last() ? pass.x : TensorView(); }
   TensorView input_of_part(const Pass& pass, const Norm& norm);
   void add_output_of_part(const Pass& pass, const Norm& norm, const Linear& linear, const TensorView& inner) const;
   TensorView normalise(const Norm& norm, const TensorView& x, const TensorView& out) const;
@@ -57,6 +61,7 @@ class Runner {
   TensorView keep_rows(std::span<const int32_t> rows, const TensorView& x, Workspace& memory) const;
 
   const Model& model_;
+  Peers& peers_;
   const Network& network_;
   const Backend& backend_;
 
@@ -78,6 +83,7 @@ class Runner {
   Workspace narrow_{backend_};  // Normalised rows, then attention's output.
   Workspace wide_{backend_};    // Queries, keys and values, then the feed-forward's inner rows, then logits.
   Workspace output_residual_{backend_};
+  Workspace gathered_{backend_};  // What other ranks have of some rows.
   Workspace expert_ids_{backend_};
   Workspace expert_weights_{backend_};
   Workspace expert_counts_{backend_};

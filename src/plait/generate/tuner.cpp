@@ -80,7 +80,8 @@ TunedShape tune_shape(const Backend& backend, std::span<const Linear* const> lay
 }  // namespace
 
 TuningReport tune(const std::filesystem::path& folder, const GeneratorOptions& options) {
-  const Model model = load_model(folder, options);
+  Peers alone;
+  const Model model = load_model(folder, options, alone);
   std::map<std::string, std::vector<const Linear*>> by_shape;
   for_each_linear(model.network,
                   [&](const Linear& linear, Use) { by_shape[Tuning::shape_name(linear.weights)].push_back(&linear); });

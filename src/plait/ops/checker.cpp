@@ -45,6 +45,14 @@ const Argument& Argument::of_shape(const Shape& shape) const {
   return expect(Shape(tensor_) == shape, "have shape ", shape, ", got ", Shape(tensor_));
 }
 
+const Argument& Argument::contiguous() const {
+  int64_t dense = 1;
+  for (int axis = tensor_.rank - 1; axis >= 0 && tensor_.size() > 0; dense *= tensor_.shape[axis--]) {
+    expect(tensor_.shape[axis] == 1 || tensor_.strides[axis] == dense, "be contiguous");
+  }
+  return *this;
+}
+
 const Argument& Argument::writable() const {
   // Each axis must step over all that the axes with shorter strides cover.
   for (int axis = 0; tensor_.size() > 0 && axis < tensor_.rank; ++axis) {

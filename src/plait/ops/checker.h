@@ -51,6 +51,8 @@ class Argument {
   /// `axes` is for the message, as in "[T, H]".
   const Argument& of_rank(int rank, std::string_view axes) const;
   const Argument& of_shape(const Shape& shape) const;
+  /// In row-major order.
+  const Argument& contiguous() const;
   /// No two of its elements share memory.
   const Argument& writable() const;
   /// It holds indices, all in this range.

@@ -1,10 +1,33 @@
+#include "plait/core/threads.h"
 #include "plait/ops/checker.h"
 #include "plait/ops/ops.h"
 
 namespace plait::ops {
+namespace {
+
+void quantize_mx(const Checker& check, const Quantize& call, Stream stream) {
+  const auto& [values, scale, offset] = call.out;
+  check("x", call.x).given().floats().of_rank(2, "[rows, width] for MXFP8");
+  check("out", values).of_shape(call.x).contiguous();
+  check("scale", scale)
+      .given()
+      .of_type(DType::e8m0)
+      .of_shape({call.x.shape[0], mx_scales(call.x.width())})
+      .contiguous();
+  check.that(call.choose_scale && !offset, "MXFP8 chooses its scales, and has no offset");
+  launch(stream, call.x.size(), [&](const Backend& backend) {
+    parallel_for(call.x.shape[0], [&](int64_t row) {
+      backend.quantise_token({.x = call.x[row], .out = call.out.values[row], .scales = call.out.scale.address(row)});
+    });
+  });
+}
+
+}  // namespace
 
 void quantize(const Quantize& call, Stream stream) {
   const Checker check("quantize");
+  if (call.out.values.dtype == DType::e4m3 || call.out.values.dtype == DType::e5m2)
+    return quantize_mx(check, call, stream);
   const TensorView& x = call.x;
   check("x", x).given().floats();
   check("scale", call.out.scale).given();

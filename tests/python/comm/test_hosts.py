@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from comm.ranks import output_of, started
+from processes import PLAIT, run_plait
 
 PROGRAM = Path(__file__).with_name("across_hosts.py")
 ADDRESSES = ["10.7.0.1", "10.7.0.2"]
@@ -39,16 +40,31 @@ def hosts():
         yield holders
 
 
-@pytest.mark.parametrize("first", [2, 3])
-def test_over_mpi(hosts, tmp_path, first):
-    remote_shell = tmp_path / "remote"
+def under_mpirun(hosts, folder, first, *program):
+    """What four ranks print, of which `first` are on the first host."""
+    remote_shell = folder / "remote"
     remote_shell.write_text(f'#!/bin/sh\nshift\nexec {" ".join(inside(hosts[1], "-nu"))} sh -c "$*"\n')
     remote_shell.chmod(0o755)
     command = [*inside(hosts[0]), *MPIRUN, "-H", f"{ADDRESSES[0]}:{first},{ADDRESSES[1]}:{4 - first}", "-n", 4]
     variables = {"OMPI_MCA_plm_rsh_agent": str(remote_shell), "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"}
     variables["OMPI_MCA_rtc"] = "^hwloc"  # Daemons that share a real host would share its topology file.
-    with started([([*command, sys.executable, PROGRAM, first], variables)]) as (process,):
-        assert output_of(process) == "passed\n" * 4
+    with started([([*command, *program], variables)]) as (process,):
+        return output_of(process)
+
+
+@pytest.mark.parametrize("first", [2, 3])
+def test_over_mpi(hosts, tmp_path, first):
+    assert under_mpirun(hosts, tmp_path, first, sys.executable, PROGRAM, first) == "passed\n" * 4
+
+
+def test_generating_spans_hosts_under_either_launcher(hosts, tmp_path, tiny):
+    arguments = ["generate", tiny, "one", "two", "--max-new-tokens", 6]
+    expected = run_plait(*arguments).stdout
+    assert under_mpirun(hosts, tmp_path, 2, *PLAIT, *arguments) == expected != ""
+    variables = GLOO | {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29401", "WORLD_SIZE": "2"}
+    commands = [([*inside(hosts[rank]), *PLAIT, *arguments], variables | {"RANK": str(rank)}) for rank in range(2)]
+    with started(commands) as processes:
+        assert [output_of(process) for process in processes] == [expected, ""]
 
 
 def test_over_gloo_with_torchrun(hosts):

@@ -33,6 +33,9 @@ struct StaticQuant {
 
 /// Writes `out.values`, the levels nearest to x / scale - offset. Along each axis, the extent of the scale and the
 /// offset divides that of x, and neighbours share them.
+///
+/// With values of e4m3 or e5m2 it is MXFP8: x is [rows, width], and the scale, which it must choose, is e8m0 with an
+/// entry for each 32 of a row, rounded up to an even number.
 struct Quantize {
   TensorView x;
   Quantized out;

@@ -66,7 +66,7 @@ Network describe(const Json& config, Weights& weights, decltype(bart_stack) load
   load_vocabulary(network, weights, config["tie_word_embeddings"].value_or(true), "decoder.embed_tokens",
                   "encoder.embed_tokens", "shared");
   if (weights.has("final_logits_bias"))
-    network.head.bias = weights.vector("final_logits_bias", network.decoder.vocabulary);
+    network.head.bias = weights.vocabulary_bias("final_logits_bias", network.decoder.vocabulary);
   return network;
 }
 

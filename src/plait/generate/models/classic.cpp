@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "plait/core/integers.h"
+#include "plait/generate/models/layers.h"
 
 namespace plait {
 
@@ -20,33 +21,25 @@ void load_classic_layers(Stack& stack, Weights& weights, const std::string& star
   split_into_heads(stack, sizes.heads);
   const int64_t width = stack.width;
   const auto norm = [&](const std::string& name) { return load_layer_norm(weights, name, width); };
-  const auto linear = [&](std::initializer_list<Weights::Part> parts, int64_t inputs) {
-    return weights.linear(parts, inputs, Weights::Bias::yes);
+  const auto projections = [](const std::string& name) {
+    return AttentionNames{name + ".q_proj", name + ".k_proj", name + ".v_proj", name + ".out_proj"};
   };
-  const auto self_attention = [&](const std::string& name) {
-    return SelfAttention{
-        .qkv = linear({{name + ".q_proj", width}, {name + ".k_proj", width}, {name + ".v_proj", width}}, width),
-        .scale = 1 / std::sqrt(static_cast<float>(stack.head_dim)),
-        .out = linear({{name + ".out_proj", width}}, width)};
-  };
+  constexpr auto kBias = Weights::Bias::yes;
   const auto cross_attention = [&](const std::string& layer) -> std::optional<CrossAttention> {
     if (names.cross_attention.empty()) return std::nullopt;
-    const std::string name = layer + names.cross_attention;
-    return CrossAttention{.norm = norm(layer + names.cross_attention_norm),
-                          .query = linear({{name + ".q_proj", width}}, width),
-                          .key_value = linear({{name + ".k_proj", width}, {name + ".v_proj", width}}, width),
-                          .out = linear({{name + ".out_proj", width}}, width)};
+    return load_cross_attention(weights, stack, projections(layer + names.cross_attention), kBias,
+                                norm(layer + names.cross_attention_norm));
   };
 
   for (int64_t index = 0; index < sizes.layers; ++index) {
     const std::string layer = concat(start, index, '.');
-    stack.layers.push_back({.attention_norm = norm(layer + names.attention_norm),
-                            .attention = self_attention(layer + "self_attn"),
-                            .cross_attention = cross_attention(layer),
-                            .feed_forward_norm = norm(layer + names.feed_forward_norm),
-                            .feed_forward = {.up = linear({{layer + names.up, sizes.inner}}, width),
-                                             .activation = sizes.activation,
-                                             .down = linear({{layer + names.down, width}}, sizes.inner)}});
+    stack.layers.push_back(
+        {.attention_norm = norm(layer + names.attention_norm),
+         .attention = load_self_attention(weights, stack, projections(layer + "self_attn"), kBias, kBias),
+         .cross_attention = cross_attention(layer),
+         .feed_forward_norm = norm(layer + names.feed_forward_norm),
+         .feed_forward = load_feed_forward(weights, width, sizes.inner, {"", layer + names.up, layer + names.down},
+                                           sizes.activation, kBias)});
   }
   weights.require_all_used(start);
 }

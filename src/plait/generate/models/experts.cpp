@@ -42,7 +42,7 @@ FeedForward Mixture::load(Weights& weights, const std::string& layer, int64_t wi
       return weights.linear({part(expert, mixtral ? "w2" : "down_proj", width)}, inner, Weights::Bias::no);
     });
   }
-  experts.up.uses = experts.down.uses = chosen;
+  experts.up.uses = experts.down.uses = ceil_div(chosen, weights.shard().ranks);
   return experts;
 }
 

@@ -2,6 +2,7 @@
 
 #include "plait/generate/models/config.h"
 #include "plait/generate/models/families.h"
+#include "plait/generate/models/layers.h"
 
 namespace plait {
 
@@ -19,25 +20,22 @@ Network describe_gpt2(const Json& config, Weights& weights) {
   const float scale = config["scale_attn_weights"].value_or(true) ? 1 / std::sqrt(float(decoder.head_dim)) : 1;
   const bool scale_by_depth = config["scale_attn_by_inverse_layer_idx"].value_or(false);
   const auto norm = [&](const std::string& name) { return load_layer_norm(weights, name, width, epsilon); };
-  const auto linear = [&](const std::string& name, int64_t inputs, int64_t outputs) {
-    return weights.linear({{name, outputs}}, inputs, Weights::Bias::yes);
-  };
+  constexpr auto kBias = Weights::Bias::yes;
 
   weights.allow_prefix("transformer.");
   weights.expect_transposed();
   for (int64_t index = 0; index < layers; ++index) {
     const std::string layer = concat("h.", index, '.');
     weights.ignore(layer + "attn.bias");  // The causal mask.
+    const std::string qkv = layer + "attn.c_attn";
     decoder.layers.push_back({
         .attention_norm = norm(layer + "ln_1"),
-        .attention = {.qkv = linear(layer + "attn.c_attn", width, 3 * width),
-                      .scale = scale_by_depth ? scale / static_cast<float>(index + 1) : scale,
-                      .out = linear(layer + "attn.c_proj", width, width)},
+        .attention = load_self_attention(weights, decoder, {qkv, qkv, qkv, layer + "attn.c_proj"}, kBias, kBias),
         .feed_forward_norm = norm(layer + "ln_2"),
-        .feed_forward = {.up = linear(layer + "mlp.c_fc", width, inner),
-                         .activation = activation,
-                         .down = linear(layer + "mlp.c_proj", inner, width)},
+        .feed_forward =
+            load_feed_forward(weights, width, inner, {"", layer + "mlp.c_fc", layer + "mlp.c_proj"}, activation, kBias),
     });
+    decoder.layers.back().attention.scale = scale_by_depth ? scale / static_cast<float>(index + 1) : scale;
   }
   weights.require_all_used("h.");
   decoder.final_norm = norm("ln_f");

@@ -1,8 +1,7 @@
 #include "plait/generate/models/llama.h"
 
-#include <cmath>
-
 #include "plait/generate/models/families.h"
+#include "plait/generate/models/layers.h"
 #include "plait/generate/models/rope.h"
 
 namespace plait {
@@ -35,24 +34,19 @@ Network describe_llama_variant(const Json& config, Weights& weights, const Llama
     return norm(name, variant.query_key_norms == QueryKeyNorms::each_head ? head_dim : count * head_dim);
   };
   const auto attention = [&](const std::string& name, int64_t window) {
-    return SelfAttention{
-        .qkv = weights.linear({{name + "q_proj", heads * head_dim},
-                               {name + "k_proj", kv_heads * head_dim},
-                               {name + "v_proj", kv_heads * head_dim}},
-                              width, Weights::Bias{variant.qkv_bias}),
-        .query_norm = head_norm(name + "q_norm", heads),
-        .key_norm = head_norm(name + "k_norm", kv_heads),
-        .scale = 1 / std::sqrt(static_cast<float>(head_dim)),
-        .window = window,
-        .out = weights.linear({{name + "o_proj", width}}, heads * head_dim, Weights::Bias{variant.out_bias})};
+    SelfAttention loaded =
+        load_self_attention(weights, decoder, {name + "q_proj", name + "k_proj", name + "v_proj", name + "o_proj"},
+                            Weights::Bias{variant.qkv_bias}, Weights::Bias{variant.out_bias});
+    loaded.query_norm = head_norm(name + "q_norm", heads);
+    loaded.key_norm = head_norm(name + "k_norm", kv_heads);
+    loaded.window = window;
+    return loaded;
   };
   const auto feed_forward = [&](const std::string& layer, int64_t index) {
     if (variant.mixture && variant.has_experts(index)) return variant.mixture->load(weights, layer, width, activation);
     const std::string name = layer + "mlp.";
-    const Weights::Bias bias{variant.mlp_bias};
-    return FeedForward{.up = weights.gated_linear({name + "gate_proj", inner}, {name + "up_proj", inner}, width, bias),
-                       .activation = activation,
-                       .down = weights.linear({{name + "down_proj", width}}, inner, bias)};
+    return load_feed_forward(weights, width, inner, {name + "gate_proj", name + "up_proj", name + "down_proj"},
+                             activation, Weights::Bias{variant.mlp_bias});
   };
 
   weights.allow_prefix("model.");

@@ -74,7 +74,7 @@ struct Embeddings {
   std::optional<Norm> norm;
 };
 
-/// An encoder or a decoder.
+/// An encoder or a decoder. Its sizes are the whole model's, and its matrices this rank's share.
 struct Stack {
   int64_t vocabulary = 0;
   int64_t max_positions = 0;

@@ -48,7 +48,7 @@ Network describe_prefix_lm(const Json& config, Weights& weights, const Usual& us
           .head_transform = HeadTransform{weights.linear({{"lm_head.transform", width}}, width, Weights::Bias::yes),
                                           activation, load_layer_norm(weights, "lm_head.layer_norm", width)},
           .head = {weights.vocabulary_table(std::array{head, words}, stack.vocabulary, width),
-                   weights.vector("lm_head.decoder_bias", stack.vocabulary)},
+                   weights.vocabulary_bias("lm_head.decoder_bias", stack.vocabulary)},
           .bidirectional_prompt = true,
           .tokens = {.eos = usual.eos,
                      .banned = {config["unk_token_id"].value_or(usual.unk), config["pad_token_id"].value_or<int32_t>(0),

@@ -3,6 +3,7 @@
 
 #include "plait/generate/models/config.h"
 #include "plait/generate/models/families.h"
+#include "plait/generate/models/layers.h"
 
 namespace plait {
 namespace {
@@ -63,32 +64,26 @@ Stack load_stack(const Json& config, Weights& weights, const std::string& side, 
   check_heads(stack);
   stack.position_bias = load_position_bias(config, weights, side, heads);
 
-  const int64_t all_heads = heads * stack.head_dim;
   const auto norm = [&](const std::string& part) {
     return Norm{.gain = weights.vector(part + "layer_norm.weight", width), .epsilon = epsilon};
   };
-  const auto linear = [&](std::initializer_list<Weights::Part> parts, int64_t inputs) {
-    return weights.linear(parts, inputs, Weights::Bias::no);
+  const auto projections = [](const std::string& name) {
+    return AttentionNames{name + "q", name + "k", name + "v", name + "o"};
   };
+  constexpr auto kBias = Weights::Bias::no;
   const auto self_attention = [&](const std::string& name) {
-    return SelfAttention{
-        .qkv = linear({{name + "q", all_heads}, {name + "k", all_heads}, {name + "v", all_heads}}, width),
-        .out = linear({{name + "o", width}}, all_heads)};
+    SelfAttention attention = load_self_attention(weights, stack, projections(name), kBias, kBias);
+    attention.scale = 1;
+    return attention;
   };
   const auto cross_attention = [&](const std::string& part) {
     const std::string name = part + "EncDecAttention.";
     weights.ignore(name + "relative_attention_bias.weight");  // Old files hold one that nothing uses.
-    return CrossAttention{.norm = norm(part),
-                          .query = linear({{name + "q", all_heads}}, width),
-                          .key_value = linear({{name + "k", all_heads}, {name + "v", all_heads}}, width),
-                          .out = linear({{name + "o", width}}, all_heads)};
+    return load_cross_attention(weights, stack, projections(name), kBias, norm(part));
   };
   const auto feed_forward = [&](const std::string& name) {
-    return FeedForward{
-        .up = gated ? weights.gated_linear({name + "wi_0", inner}, {name + "wi_1", inner}, width, Weights::Bias::no)
-                    : linear({{name + "wi", inner}}, width),
-        .activation = activation,
-        .down = linear({{name + "wo", width}}, inner)};
+    const FeedForwardNames names{gated ? name + "wi_0" : "", name + (gated ? "wi_1" : "wi"), name + "wo"};
+    return load_feed_forward(weights, width, inner, names, activation, kBias);
   };
 
   const bool decoder = side == "decoder";

@@ -16,11 +16,16 @@ constexpr int64_t kReadBytes = 256 * kKiB;
 
 DType type_of(const StoredTensor& tensor) { return tensor.dtype.value_or(DType::f32); }
 
-void read_in_parallel(const StoredTensor& tensor, int64_t offset, int64_t bytes, std::byte* destination) {
-  const int64_t pieces = ceil_div(bytes, kReadBytes);
-  parallel_for(pieces, [&](int64_t piece) {
-    const Interval mine = share(bytes, pieces, piece);
-    tensor.file->read(tensor.offset + offset + mine.begin, mine.size(), destination + mine.begin);
+/// Its rows land `stride` elements apart.
+void read_block(const StoredTensor& tensor, Interval rows, Interval columns, std::byte* destination, int64_t stride) {
+  const int64_t size = bit_width(type_of(tensor)) / 8;
+  const int64_t width = tensor.shape[1];
+  const int64_t rows_at_once = columns.size() == width && stride == width ? ceil_div(kReadBytes, width * size) : 1;
+  parallel_for(ceil_div(rows.size(), rows_at_once), [&](int64_t piece) {
+    const int64_t first = piece * rows_at_once;
+    tensor.file->read(tensor.offset + ((rows.begin + first) * width + columns.begin) * size,
+                      std::min(rows_at_once, rows.size() - first) * columns.size() * size,
+                      destination + first * stride * size);
   });
 }
 
@@ -36,28 +41,26 @@ bool hold_the_same(const StoredTensor& a, const StoredTensor& b) {
 
 }  // namespace
 
+DType Weights::Joined::dtype() const { return type_of(*parts.front().tensor); }
+
 /// As [count, inputs].
 TensorView Weights::Joined::read(int64_t first_output, int64_t count, Buffer& staging) const {
-  const DType dtype = type_of(*tensors.front());
-  const int64_t size = bit_width(dtype) / 8;
-  auto* memory = ensure_capacity<std::byte>(staging, count * inputs() * size);
+  const int64_t size = bit_width(dtype()) / 8;
+  auto* memory = ensure_capacity<std::byte>(staging, count * inputs.size() * size);
   int64_t top = 0;
-  for (const StoredTensor* tensor : tensors) {
-    const Interval wanted{std::max(first_output, top), std::min(first_output + count, top + outputs(*tensor))};
-    const int64_t from = wanted.begin - std::exchange(top, top + outputs(*tensor));
+  for (const auto& [tensor, outputs] : parts) {
+    const Interval wanted = overlap({first_output, first_output + count}, {top, top + outputs.size()});
+    const Interval stored = wanted + (outputs.begin - std::exchange(top, top + outputs.size()));
     const int64_t to = wanted.begin - first_output;
     if (wanted.empty()) continue;
     if (transposed) {
-      parallel_for(inputs(), [&](int64_t input) {
-        tensor->file->read(tensor->offset + (input * outputs(*tensor) + from) * size, wanted.size() * size,
-                           memory + (input * count + to) * size);
-      });
+      read_block(*tensor, inputs, stored, memory + to * size, count);
     } else {
-      read_in_parallel(*tensor, from * inputs() * size, wanted.size() * inputs() * size, memory + to * inputs() * size);
+      read_block(*tensor, stored, inputs, memory + to * inputs.size() * size, inputs.size());
     }
   }
-  return transposed ? TensorView::contiguous(memory, dtype, {inputs(), count}).transposed()
-                    : TensorView::contiguous(memory, dtype, {count, inputs()});
+  return transposed ? TensorView::contiguous(memory, dtype(), {inputs.size(), count}).transposed()
+                    : TensorView::contiguous(memory, dtype(), {count, inputs.size()});
 }
 
 const StoredTensor& Weights::find(const std::string& name, const std::vector<int64_t>& shape) {
@@ -82,18 +85,19 @@ void Weights::require_all_used(const std::string& start) const {
 }
 
 Weights::Joined Weights::find_layers(std::span<const Part> parts, int64_t inputs) {
-  std::vector<const StoredTensor*> tensors;
+  Joined joined{.inputs = {0, inputs}, .transposed = transposed_};
   for (const Part& part : parts) {
-    tensors.push_back(&find(part.name + ".weight",
-                            transposed_ ? std::vector{inputs, part.outputs} : std::vector{part.outputs, inputs}));
-    require<CheckpointError>(tensors.back()->dtype == tensors.front()->dtype, part.name, " is stored as ",
-                             tensors.back()->type_name, ", but ", parts[0].name, " as ", tensors.front()->type_name);
+    const StoredTensor& tensor = find(
+        part.name + ".weight", transposed_ ? std::vector{inputs, part.outputs} : std::vector{part.outputs, inputs});
+    joined.parts.push_back({&tensor, part.kept});
+    require<CheckpointError>(type_of(tensor) == joined.dtype(), part.name, " is stored as ", tensor.type_name, ", but ",
+                             parts[0].name, " as ", joined.parts[0].tensor->type_name);
   }
-  return {tensors, transposed_};
+  return joined;
 }
 
 std::byte* Weights::place(int64_t bytes) {
-  if (on_progress_) on_progress_(bytes_);
+  if (on_progress_ && arena_ != nullptr) on_progress_(bytes_);
   std::byte* start = arena_ != nullptr ? arena_ + bytes_ : nullptr;
   bytes_ += round_up(bytes, kCacheLine);
   return start;
@@ -105,8 +109,8 @@ PackedMatrix Weights::place(PackedMatrix matrix) {
 }
 
 PackedMatrix Weights::pack(const Joined& weights, const Joined& up, DType dtype) {
-  PackedMatrix matrix{.dtype = dtype, .inputs = weights.inputs(), .gated = !up.tensors.empty()};
-  for (const StoredTensor* tensor : weights.tensors) matrix.outputs += weights.outputs(*tensor);
+  PackedMatrix matrix{.dtype = dtype, .inputs = weights.inputs.size(), .gated = !up.parts.empty()};
+  for (const Rows& part : weights.parts) matrix.outputs += part.outputs.size();
   matrix = place(matrix);
   if (arena_ == nullptr) return matrix;
   // A transposed slab takes a read for each input, so it should be wide.
@@ -122,50 +126,75 @@ PackedMatrix Weights::pack(const Joined& weights, const Joined& up, DType dtype)
   return matrix;
 }
 
-/// `out` is one row.
-void Weights::widen(const StoredTensor& tensor, const TensorView& out) {
-  auto* memory = ensure_capacity<std::byte>(staging_, tensor.bytes);
-  tensor.file->read(tensor.offset, tensor.bytes, memory);
+/// `out` is one row, for the elements from `first` on.
+void Weights::widen(const StoredTensor& tensor, int64_t first, const TensorView& out) {
+  const int64_t size = bit_width(type_of(tensor)) / 8;
+  auto* memory = ensure_capacity<std::byte>(staging_, out.shape[1] * size);
+  tensor.file->read(tensor.offset + first * size, out.shape[1] * size, memory);
   backend_.widen(TensorView::contiguous(memory, type_of(tensor), {1, out.shape[1]}), out);
 }
 
 /// The parts' vectors, end to end.
 TensorView Weights::vectors(std::span<const Part> parts, const std::string& suffix) {
   int64_t size = 0;
-  for (const Part& part : parts) size += part.outputs;
+  for (const Part& part : parts) size += part.kept.size();
   const auto all = TensorView::contiguous(place(size * int64_t{sizeof(float)}), DType::f32, {1, size}, backend_.device);
   int64_t first = 0;
   for (const Part& part : parts) {
     const StoredTensor& tensor = find(part.name + suffix, {part.outputs});
-    if (arena_ != nullptr) widen(tensor, all.slice(1, first, part.outputs));
-    first += part.outputs;
+    if (arena_ != nullptr) widen(tensor, part.kept.begin, all.slice(1, first, part.kept.size()));
+    first += part.kept.size();
   }
   return all;
 }
 
+Linear Weights::load(const Joined& joined, std::span<const Part> parts, Bias bias) {
+  if (!stored_dtype_) stored_dtype_ = joined.dtype();
+  return {pack(joined, {}, dtype_.value_or(joined.dtype())),
+          bias == Bias::yes ? vectors(parts, ".bias") : TensorView()};
+}
+
 Linear Weights::linear(std::initializer_list<Part> parts, int64_t inputs, Bias bias) {
-  const Joined joined = find_layers(parts, inputs);
-  const DType stored = type_of(*joined.tensors.front());
-  if (!stored_dtype_) stored_dtype_ = stored;
-  return {pack(joined, {}, dtype_.value_or(stored)), bias == Bias::yes ? vectors(parts, ".bias") : TensorView()};
+  return load(find_layers(parts, inputs), parts, bias);
+}
+
+Linear Weights::summed_linear(const Part& part, int64_t inputs, Portion kept, Bias bias) {
+  Joined joined = find_layers({&part, 1}, inputs);
+  joined.inputs = kept;
+  Linear linear = load(joined, {&part, 1}, bias);
+  if (!shard_.is_last()) linear.bias = {};
+  linear.counts = kept.counts;
+  return linear;
 }
 
 Linear Weights::gated_linear(const Part& gate, const Part& up, int64_t inputs, Bias bias) {
   const std::array parts{gate, up};
-  const auto [both, transposed] = find_layers(parts, inputs);
-  Linear linear{.weights = pack({{both[0]}, transposed}, {{both[1]}, transposed}, dtype_.value_or(type_of(*both[0])))};
+  const Joined both = find_layers(parts, inputs);
+  const auto one = [&](int index) { return Joined{{both.parts[index]}, both.inputs, both.transposed}; };
+  Linear linear{.weights = pack(one(0), one(1), dtype_.value_or(both.dtype()))};
   if (bias == Bias::yes) {
-    linear.bias = TensorView::contiguous(vectors(parts, ".bias").data, DType::f32, {2, gate.outputs}, backend_.device);
+    linear.bias =
+        TensorView::contiguous(vectors(parts, ".bias").data, DType::f32, {2, gate.kept.size()}, backend_.device);
   }
   return linear;
 }
 
 Linear Weights::experts(int64_t count, FunctionRef<Linear(int64_t)> load) {
-  const Linear first = load(0);
-  for (int64_t index = 1; index < count; ++index) {
-    const DType dtype = load(index).weights.dtype;
-    require<CheckpointError>(dtype == first.weights.dtype, "the experts of a layer must be stored as one type, got ",
-                             first.weights.dtype, " and ", dtype);
+  const Portion own = shard_.of(count);
+  Linear first;
+  std::optional<DType> dtype;
+  for (int64_t index = 0; index < count; ++index) {
+    // Other ranks' experts are checked too, but take no room.
+    const auto [arena, bytes] = std::pair(arena_, bytes_);
+    const bool is_own = own.begin <= index && index < own.end;
+    if (!is_own) arena_ = nullptr;
+    const Linear expert = load(index);
+    if (!is_own) std::tie(arena_, bytes_) = std::pair(arena, bytes);
+    require<CheckpointError>(expert.weights.dtype == dtype.value_or(expert.weights.dtype),
+                             "the experts of a layer must be stored as one type, got ", dtype.value_or(DType::f32),
+                             " and ", expert.weights.dtype);
+    dtype = expert.weights.dtype;
+    if (index == own.begin) first = expert;
   }
   return first;
 }
@@ -183,7 +212,8 @@ Linear Weights::stacked_experts(const std::string& name, int64_t count, int64_t 
   return experts(count, [&](int64_t index) {
     const StoredTensor first = matrix(each * index);
     const StoredTensor second = matrix(each * index + each - 1);
-    return Linear{pack({{&first}}, gated ? Joined{{&second}} : Joined{}, dtype_.value_or(type_of(stack)))};
+    const auto whole = [&](const StoredTensor& tensor) { return Joined{{{&tensor, {0, outputs}}}, {0, inputs}}; };
+    return Linear{pack(whole(first), gated ? whole(second) : Joined{}, dtype_.value_or(type_of(stack)))};
   });
 }
 
@@ -197,17 +227,23 @@ PackedMatrix Weights::vocabulary_table(std::span<const std::string> names, int64
   for (const auto& [earlier, matrix] : vocabulary_tables_) {
     if (hold_the_same(*earlier, tensor)) return matrix;
   }
-  return vocabulary_tables_.emplace_back(&tensor, pack({{&tensor}}, {}, vocabulary_dtype(tensor))).second;
+  require(tokens >= shard_.ranks, "a vocabulary of ", tokens, " cannot be split among ", shard_.ranks, " ranks");
+  const Joined own{{{&tensor, shard_.of(tokens)}}, {0, width}};
+  return vocabulary_tables_.emplace_back(&tensor, pack(own, {}, vocabulary_dtype(tensor))).second;
+}
+
+TensorView Weights::vocabulary_bias(const std::string& name, int64_t tokens) {
+  return vectors(std::array{Part{name, tokens, shard_.of(tokens)}}, "");
 }
 
 PackedMatrix Weights::untied_head(const Part& part, int64_t width) {
-  const Joined head = find_layers({&part, 1}, width);
-  return pack(head, {}, vocabulary_dtype(*head.tensors.front()));
+  const Joined head = find_layers(std::array{Part{part.name, part.outputs, shard_.of(part.outputs)}}, width);
+  return pack(head, {}, vocabulary_dtype(*head.parts.front().tensor));
 }
 
 PackedMatrix Weights::small_table(const Part& part, int64_t width) {
   const StoredTensor& tensor = find(part.name + ".weight", {part.outputs, width});
-  return pack({{&tensor}}, {}, dtype_ && is_float(*dtype_) ? *dtype_ : type_of(tensor));
+  return pack({{{&tensor, part.kept}}, {0, width}}, {}, dtype_ && is_float(*dtype_) ? *dtype_ : type_of(tensor));
 }
 
 PackedMatrix Weights::computed_table(int64_t rows, int64_t width, FunctionRef<float(int64_t, int64_t)> entry) {
@@ -239,7 +275,7 @@ std::vector<float> Weights::host_matrix(const std::string& name, int64_t rows, i
   std::vector<float> values(rows * width);
   if (arena_ == nullptr) return values;
   const Buffer wide = backend_.allocate(rows * width * int64_t{sizeof(float)});
-  widen(tensor, TensorView::contiguous(wide.data(), DType::f32, {1, rows * width}, backend_.device));
+  widen(tensor, 0, TensorView::contiguous(wide.data(), DType::f32, {1, rows * width}, backend_.device));
   backend_.copy(values.data(), wide.data(), rows * width * int64_t{sizeof(float)});
   return values;
 }

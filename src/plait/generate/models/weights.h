@@ -11,6 +11,7 @@
 
 #include "plait/backend/backend.h"
 #include "plait/core/safetensors.h"
+#include "plait/generate/models/shard.h"
 
 namespace plait {
 
@@ -18,7 +19,8 @@ struct Linear {
   PackedMatrix weights;
   TensorView bias;
   float scale = 1;
-  int64_t uses = 1;  // How many matrices like it a token goes through: of experts, those chosen.
+  bool counts = true;  // As in Portion.
+  int64_t uses = 1;    // How many matrices like it a token goes through: of experts, those chosen.
   /// The back end's fastest matmul variant for few, some and many rows. See tuning.h.
   std::array<uint8_t, 3> variants{};
 };
@@ -32,13 +34,21 @@ class Weights {
   struct Part {
     std::string name;
     int64_t outputs;
+    Interval kept{0, outputs};  // Those that this rank loads.
   };
 
   enum class Bias : bool { no, yes };
 
-  Weights(const Backend& backend, const StoredTensors& stored, std::optional<DType> dtype, std::byte* arena = nullptr,
-          std::function<void(int64_t)> on_progress = {})
-      : backend_(backend), stored_(stored), dtype_(dtype), arena_(arena), on_progress_(std::move(on_progress)) {}
+  Weights(const Backend& backend, const StoredTensors& stored, std::optional<DType> dtype, Shard shard,
+          std::byte* arena = nullptr, std::function<void(int64_t)> on_progress = {})
+      : backend_(backend),
+        stored_(stored),
+        dtype_(dtype),
+        shard_(shard),
+        arena_(arena),
+        on_progress_(std::move(on_progress)) {}
+
+  const Shard& shard() const { return shard_; }
 
   /// Names may then be stored with or without this in front.
   void allow_prefix(std::string prefix) { prefix_ = std::move(prefix); }
@@ -50,13 +60,17 @@ class Weights {
   /// Layers with the same input, joined into one.
   Linear linear(std::initializer_list<Part> parts, int64_t inputs, Bias bias);
   Linear gated_linear(const Part& gate, const Part& up, int64_t inputs, Bias bias);
-  /// The first of `count` like layers, which `load(index)` places one after another.
+  /// A layer of which each rank has some inputs, so that their results must be summed.
+  Linear summed_linear(const Part& part, int64_t inputs, Portion kept, Bias bias);
+  /// The first of this rank's share of `count` like layers, which `load(index)` places one after another.
   Linear experts(int64_t count, FunctionRef<Linear(int64_t)> load);
   /// The same from one tensor [count, outputs, inputs], or if gated, [count, 2·outputs, inputs] with the gates first.
   Linear stacked_experts(const std::string& name, int64_t count, int64_t outputs, int64_t inputs, bool gated);
   /// Token embeddings or the head, which suffer most from few bits and so get at least 8. It is the first of `names`
-  /// that is stored, and is held once however many ask for it or for a tensor that equals it.
+  /// that is stored, and is held once however many ask for it or for a tensor that equals it. A rank has its share of
+  /// the tokens.
   PackedMatrix vocabulary_table(std::span<const std::string> names, int64_t tokens, int64_t width);
+  TensorView vocabulary_bias(const std::string& name, int64_t tokens);
   /// A head that is stored as a layer is, and that nothing shares.
   PackedMatrix untied_head(const Part& part, int64_t width);
   /// Positions, a router and the like. Never quantised, since a step reads little of it.
@@ -78,28 +92,36 @@ class Weights {
   DType stored_dtype() const { return stored_dtype_.value_or(DType::f32); }
 
  private:
-  /// Stored matrices whose outputs follow one another.
+  /// Some outputs of a stored matrix.
+  struct Rows {
+    const StoredTensor* tensor;
+    Interval outputs;
+  };
+
+  /// The same inputs of several, whose outputs follow one another.
   struct Joined {
-    std::vector<const StoredTensor*> tensors;
+    std::vector<Rows> parts;
+    Interval inputs;
     bool transposed = false;
 
-    int64_t inputs() const { return tensors.front()->shape[transposed ? 0 : 1]; }
-    int64_t outputs(const StoredTensor& tensor) const { return tensor.shape[transposed ? 1 : 0]; }
+    DType dtype() const;
     TensorView read(int64_t first_output, int64_t count, Buffer& staging) const;
   };
 
   const StoredTensor& find(const std::string& name, const std::vector<int64_t>& shape);
   Joined find_layers(std::span<const Part> parts, int64_t inputs);
   DType vocabulary_dtype(const StoredTensor& tensor) const;
+  Linear load(const Joined& joined, std::span<const Part> parts, Bias bias);
   PackedMatrix place(PackedMatrix matrix);
   std::byte* place(int64_t bytes);
   PackedMatrix pack(const Joined& weights, const Joined& up, DType dtype);
   TensorView vectors(std::span<const Part> parts, const std::string& suffix);
-  void widen(const StoredTensor& tensor, const TensorView& out);
+  void widen(const StoredTensor& tensor, int64_t first, const TensorView& out);
 
   const Backend& backend_;
   const StoredTensors& stored_;
   std::optional<DType> dtype_;
+  Shard shard_;
   std::byte* arena_;
   std::function<void(int64_t)> on_progress_;
   std::string prefix_;

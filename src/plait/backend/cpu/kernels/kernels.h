@@ -5,6 +5,7 @@
 #include "plait/backend/operands.h"
 #include "plait/backend/reduction.h"
 #include "plait/backend/strided_operands.h"
+#include "plait/backend/token_operands.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -55,6 +56,7 @@ void route(const RouteArgs& args);
 void moe_permute(const ops::MoePermute& call);
 void moe_unpermute(const ops::MoeUnpermute& call);
 void moe_unpermute_backward(const ops::MoeUnpermute& call, const ops::MoeUnpermuteGradients& gradients);
+void sum_rows(const SumRowsArgs& args);
 void sum_groups(const TensorView& x, std::span<const Interval> groups, const TensorView& out);
 void expert_ends(const TensorView& sorted_ids, const TensorView& ends);
 
@@ -64,6 +66,9 @@ void sinkhorn_backward(const ops::Sinkhorn& call, const TensorView& dout, const 
 
 // select.cpp
 void select(const SelectArgs& args);
+
+// tokens.cpp
+void quantise_token(const QuantiseTokenArgs& args);
 
 // combine.cpp
 void combine(const CombineArgs& args);

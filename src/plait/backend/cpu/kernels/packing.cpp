@@ -86,8 +86,9 @@ void embed(const EmbedArgs& args) {
   visit_format(args.table.dtype, [&]<class Format>(Format) {
     const Panels<Format> panels(args.table);
     for_rows(std::ssize(args.ids), args.table.inputs, [&](int64_t row) {
-      const bool absent = args.ids[row] == args.padding_id;
-      const int32_t index = absent ? 0 : args.first_row + args.ids[row];
+      const int32_t wanted = args.first_row + args.ids[row];
+      const bool absent = args.ids[row] == args.padding_id || wanted < 0 || wanted >= args.table.outputs;
+      const int32_t index = absent ? 0 : wanted;
       const float scale = absent ? 0 : args.scale;
       const auto* blocks = panels[index / kPanel];
       float* out = args.out.floats(row);

@@ -145,12 +145,11 @@ float send(const ops::MoePermute& call, const Row& x, int64_t expert, const Row&
     read_row(x, [&](int64_t i, Floats value) { out.store(i, value * scale + offset); });
     return 1;
   }
-  const Row smooth = row_of(call.smooth, expert);
-  const auto smoothed = [&](int64_t i, Floats value) { return smooth ? value * smooth.load(i) : value; };
-  Magnitude magnitude;
-  read_row(x, [&](int64_t i, Floats value) { magnitude.take(smoothed(i, value)); });
-  const float scale = magnitude.largest() / 127;
-  read_row(x, [&](int64_t i, Floats value) { out.store(i, scale > 0 ? smoothed(i, value) / scale : Floats{}); });
+  const auto view = [](const Row& row) {
+    return TensorView{row.data, row.dtype, Device::cpu, 1, {row.size}, {row.stride}};
+  };
+  float scale = 0;
+  quantise_token({view(x), call.smooth[expert], view(out), reinterpret_cast<std::byte*>(&scale)});
   return scale;
 }
 
@@ -171,6 +170,7 @@ void gather_gradients(const ops::MoeUnpermute& call, const TensorView& dout, con
 void route(const RouteArgs& args) {
   const int64_t experts = args.logits.shape[1];
   const int64_t chosen = args.expert_ids.shape[1];
+  const Interval kept = args.kept.value_or(Interval{0, experts});
   for_rows(args.logits.shape[0], experts * chosen, [&](int64_t token) {
     const Scores logits(args.logits.floats(token), experts);
     const float peak = highest(logits);
@@ -179,7 +179,8 @@ void route(const RouteArgs& args) {
     float* weights = args.weights.floats(token);
     for (int64_t k = 0; k < chosen; ++k) {
       float* best = std::max_element(left, left + experts);
-      set_index(args.expert_ids, token, k, best - left);
+      const int64_t expert = best - left;
+      set_index(args.expert_ids, token, k, kept.begin <= expert && expert < kept.end ? expert - kept.begin : -1);
       weights[k] = std::exp(std::exchange(*best, -kInfinity) - peak);
     }
     const auto mass = static_cast<float>(args.renormalise ? std::accumulate(weights, weights + chosen, 0.0)
@@ -246,6 +247,20 @@ void moe_unpermute(const ops::MoeUnpermute& call) {
       sum.add(named_row(call.bias, call.expert_ids, token, k), weight);
     }
     sum.write(row_of(call.out, token));
+  });
+}
+
+void sum_rows(const SumRowsArgs& args) {
+  const int64_t width = args.out.width();
+  const int64_t pairs = std::ssize(args.rows) / std::max<int64_t>(args.out.shape[0], 1);
+  for_rows(args.out.shape[0], pairs * width, [&](int64_t token) {
+    RowSum sum(width);
+    sum.add(row_of(args.skip, token));
+    for (int64_t k = 0; k < pairs; ++k) {
+      const Row row{const_cast<std::byte*>(args.rows[token * pairs + k]), args.dtype, 1, width};
+      sum.add(row, args.weights ? row_of(args.weights, token)[k] : 1);
+    }
+    sum.write(row_of(args.out, token));
   });
 }
 

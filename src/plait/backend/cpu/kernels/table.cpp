@@ -51,6 +51,8 @@ extern constinit const Backend kBackend{
     .expert_ends = expert_ends,
     .sinkhorn = sinkhorn,
     .sinkhorn_backward = sinkhorn_backward,
+    .sum_rows = sum_rows,
+    .quantise_token = quantise_token,
     .combine = combine,
     .measure_read_bandwidth = measure_read_bandwidth,
     .measure_peak_rate = measure_peak_rate,

@@ -1,0 +1,103 @@
+#include "plait/parallel/parallel.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include "arguments.h"
+#include "plait/parallel/pool.h"
+#include "waiting.h"
+
+namespace plait::python {
+namespace {
+
+using namespace parallel;
+
+/// Bytes that NumPy sees, and that keep `owner` alive.
+nb::object as_bytes(void* data, int64_t size, std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  const nb::capsule keeper(new Owner(std::move(owner)), [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
+  return nb::ndarray<nb::numpy, uint8_t>(data, {static_cast<size_t>(size)}, keeper).cast();
+}
+
+/// It holds the tensors of each send until its receive.
+struct HeldExchange {
+  ExpertExchange exchange;
+  Pool outputs;
+  std::optional<Arguments> dispatched;
+  std::optional<Arguments> combined;
+};
+
+void make_exchange(HeldExchange* place, comm::Communicator& comm, const nb::dict& values, nb::handle to_dlpack) {
+  Arguments a(values, to_dlpack);
+  const ExchangeOptions options{
+      .num_experts = a.value_or<int64_t>("num_experts", 0),
+      .hidden = a.value_or<int64_t>("hidden", 0),
+      .top_k = a.value_or<int64_t>("top_k", 0),
+      .max_tokens = a.value_or<int64_t>("max_tokens", 0),
+      .dtype = parse_any_dtype(a.value_or<std::string_view>("dtype", "")),
+      .quant = a.choice<Quant>("quant", {"none", "int8", "int8_static", "mxfp8_e5m2", "mxfp8_e4m3"}),
+      .smooth = a["smooth"]};
+  new (place) HeldExchange{interruptibly([&] { return ExpertExchange(comm, options); })};
+}
+
+void define_matmul(nb::module_& module, const char* name, decltype(all_gather_matmul)* function) {
+  module.def(name, [=](comm::Communicator& comm, const nb::dict& values, nb::handle to_dlpack, int threads) {
+    Arguments a(values, to_dlpack);
+    const Matmul call{a["a"], a["b"], a["out"], a["bias"]};
+    interruptibly([&] { function(call, comm, {threads}); });
+  });
+}
+
+}  // namespace
+
+void bind_parallel(nb::module_& module) {
+  define_matmul(module, "matmul_reduce_scatter", matmul_reduce_scatter);
+  define_matmul(module, "all_gather_matmul", all_gather_matmul);
+
+  nb::class_<Received>(module, "Received").def("part", [](const Received& self, std::string_view name) {
+    const std::array parts{self.rows, self.scales, self.origin, self.ends, self.counts};
+    const TensorView& part = parts[place_among(std::array{"rows", "scales", "origin", "ends", "counts"}, name, "part")];
+    nb::list shape;
+    for (int axis = 0; axis < part.rank; ++axis) shape.append(part.shape[axis]);
+    return nb::make_tuple(as_bytes(part.data, part.size() * bit_width(part.dtype) / 8, self.route), shape,
+                          to_string(part.dtype));
+  });
+
+  nb::class_<HeldExchange>(module, "Exchange")
+      .def("__init__", make_exchange)
+      .def("send_dispatch",
+           [](HeldExchange& self, const nb::dict& values, nb::handle to_dlpack, int threads) {
+             Arguments a(values, to_dlpack);
+             const Dispatch call{a["x"], a["expert_ids"], a["mask"]};
+             interruptibly([&] { self.exchange.send_dispatch(call, {threads}); });
+             self.dispatched = std::move(a);
+           })
+      .def("receive_dispatch",
+           [](HeldExchange& self, int threads) {
+             Received received = interruptibly([&] { return self.exchange.receive_dispatch({threads}); });
+             self.dispatched.reset();
+             return received;
+           })
+      .def("send_combine",
+           [](HeldExchange& self, const Received& received, const nb::dict& values, nb::handle to_dlpack, int threads) {
+             Arguments a(values, to_dlpack);
+             const Combine call{a["expert_out"], a["out"], a["weights"], a["shared"]};
+             interruptibly([&] { self.exchange.send_combine(received, call, {threads}); });
+             self.combined = std::move(a);
+           })
+      .def("receive_combine",
+           [](HeldExchange& self, int threads) {
+             interruptibly([&] { self.exchange.receive_combine({threads}); });
+             self.combined.reset();
+           })
+      .def("allocate",
+           [](HeldExchange& self, int64_t size) {
+             const std::shared_ptr<std::byte> memory = self.outputs.take(size);
+             return as_bytes(memory.get(), size, memory);
+           })
+      .def(
+          "abort", [](HeldExchange& self, std::string_view reason) { self.exchange.abort(reason); },
+          nb::call_guard<WithoutGil>())
+      .def("close", [](HeldExchange& self) { self.exchange.close(); }, nb::call_guard<WithoutGil>());
+}
+
+}  // namespace plait::python

@@ -1,0 +1,33 @@
+#pragma once
+
+// Loads the parts of a layer. Of each, a rank gets its share of the heads or inner channels: the first matmul is cut by
+// outputs and the second by inputs, so that the part ends in one sum over the ranks.
+
+#include "plait/generate/models/network.h"
+
+namespace plait {
+
+/// The stored names of an attention's projections.
+struct AttentionNames {
+  std::string query;
+  std::string key;
+  std::string value;
+  std::string out;
+};
+
+/// If the first three names are the same, that tensor has queries, keys and values one after another.
+SelfAttention load_self_attention(Weights& weights, const Stack& stack, const AttentionNames& names,
+                                  Weights::Bias qkv_bias, Weights::Bias out_bias);
+CrossAttention load_cross_attention(Weights& weights, const Stack& stack, const AttentionNames& names,
+                                    Weights::Bias bias, const Norm& norm);
+
+struct FeedForwardNames {
+  std::string gate;  // Empty if there is none.
+  std::string up;
+  std::string down;
+};
+
+FeedForward load_feed_forward(Weights& weights, int64_t width, int64_t inner, const FeedForwardNames& names,
+                              Activation activation, Weights::Bias bias);
+
+}  // namespace plait

@@ -1,0 +1,199 @@
+#include "plait/parallel/dispatcher.h"
+
+#include <numeric>
+
+#include "plait/core/threads.h"
+#include "plait/ops/checker.h"
+
+namespace plait::parallel {
+namespace {
+
+enum Tag : uint8_t { flag_tag, body_tag };
+
+/// The two parts of an inbox that its flag says are in use.
+std::array<comm::Output, 2> body_of(const Inbox& inbox) {
+  const int64_t tokens = inbox.flag.says[0];
+  return {{{inbox.entries, tokens * inbox.entry_size, DType::int32},
+           {inbox.records, tokens * inbox.record_stride, DType::uint8}}};
+}
+
+}  // namespace
+
+void Dispatcher::check(const Dispatch& call) const {
+  const ExchangeOptions& options = link_.options;
+  const ops::Checker check("dispatch");
+  check.that(!route_, "the last one has not been received yet");
+  const int64_t tokens = call.x.shape[0];
+  check("x", call.x).given().of_type(options.dtype).of_shape({tokens, options.hidden}).contiguous();
+  check.that(tokens <= options.max_tokens, "x must have at most max_tokens = ", options.max_tokens, " rows, got ",
+             tokens);
+  check("expert_ids", call.expert_ids).given().of_shape({tokens, options.top_k}).within({-1, options.num_experts});
+  check("mask", call.mask)
+      .of_type(DType::boolean)
+      .of_shape(call.mask.rank == 1 ? ops::Shape{tokens} : ops::Shape{tokens, options.top_k});
+}
+
+void Dispatcher::send(const Dispatch& call, Stream stream) {
+  check(call);
+  x_ = call.x;
+  route_ = std::make_shared<Route>(Route{.exchange = &link_, .round = ++round_});
+  sort_pairs(call);
+  write_inboxes(stream);
+  for (int peer = 0; peer < link_.ranks; ++peer) {
+    const Inbox inbox = link_.windows.inbox(peer, link_.rank, round_);
+    if (link_.windows.is_local(peer)) {
+      link_.windows.raise(inbox.flag, peer, round_);
+    } else {
+      flags_.sends.push_back({inbox.flag.says, peer, flag_tag});
+      flags_.recvs.push_back({from(peer).flag.says, peer, flag_tag});
+      for (const comm::Output& part : body_of(inbox)) bodies_.sends.push_back({part, peer, body_tag});
+    }
+  }
+  flags_.start(link_.comm);
+  bodies_.start(link_.comm);
+}
+
+void Dispatcher::sort_pairs(const Dispatch& call) {
+  Route& route = *route_;
+  route.first_slots.resize(link_.options.num_experts + 1);
+  for (int64_t token = 0; token < x_.shape[0]; ++token) {
+    for (int64_t k = 0; k < link_.options.top_k; ++k) {
+      const bool sent = !call.mask || *call.mask.address(token, call.mask.rank == 1 ? 0 : k) != std::byte{0};
+      const auto expert = static_cast<int32_t>(sent ? index_of(call.expert_ids, token, k) : -1);
+      route.experts.push_back(expert);
+      route.slots.push_back(expert >= 0 ? route.first_slots[expert + 1]++ : -1);
+    }
+  }
+  std::partial_sum(route.first_slots.begin(), route.first_slots.end(), route.first_slots.begin());
+  for (size_t pair = 0; pair < route.slots.size(); ++pair) {
+    if (route.experts[pair] >= 0) route.slots[pair] += route.first_slots[route.experts[pair]];
+  }
+}
+
+void Dispatcher::write_inboxes(Stream stream) {
+  const int64_t tokens = x_.shape[0];
+  const int64_t top_k = link_.options.top_k;
+  const Records& records = link_.records;
+  std::vector<int64_t> filled(link_.ranks);
+  std::vector<int64_t> last_token(link_.ranks, -1);
+  std::vector<std::byte*> places(tokens * top_k);  // Of the pairs that bring their token to a rank.
+  for (int64_t pair = 0; pair < tokens * top_k; ++pair) {
+    if (route_->experts[pair] < 0) continue;
+    const int64_t token = pair / top_k;
+    const auto peer = static_cast<int>(route_->experts[pair] / link_.local_experts);
+    const Inbox inbox = link_.windows.inbox(peer, link_.rank, round_);
+    if (std::exchange(last_token[peer], token) != token) {
+      int32_t* entry = inbox.entry(filled[peer]);
+      entry[0] = static_cast<int32_t>(token);
+      std::fill_n(entry + 1, top_k, -1);
+      if (peer != link_.rank || !records.travels_plain()) places[pair] = inbox.record(filled[peer]);
+      ++filled[peer];
+    }
+    inbox.entry(filled[peer] - 1)[1 + pair % top_k] = static_cast<int32_t>(route_->experts[pair] % link_.local_experts);
+  }
+  for (int peer = 0; peer < link_.ranks; ++peer) {
+    link_.windows.inbox(peer, link_.rank, round_).flag.says = {filled[peer],
+                                                               route_->first_slots[peer * link_.local_experts]};
+  }
+  ops::launch(stream, x_.size(), [&](const Backend&) {
+    parallel_for(tokens, [&](int64_t token) {
+      const std::byte* first = nullptr;
+      for (std::byte* place : std::span(places).subspan(token * top_k, top_k)) {
+        if (place == nullptr) continue;
+        first != nullptr ? static_cast<void>(std::memcpy(place, first, records.bytes()))
+                         : records.write(place, x_.address(token));
+        first = place;
+      }
+    });
+  });
+}
+
+Received Dispatcher::receive(Stream stream) {
+  require(route_ != nullptr, "dispatch: nothing has been sent");
+  receive_from_other_hosts();
+  link_.await_neighbours("dispatch", round_, [&](int peer) -> const Flag& { return from(peer).flag; });
+  count_rows();
+
+  Route& route = *route_;
+  const Records& records = link_.records;
+  const int64_t rows = route.bounds.back();
+  const int64_t scales_at = round_up(rows * records.row_bytes(), kCacheLine);
+  route.rows = pool_.take(scales_at + rows * records.scale_bytes());
+  route.origin.resize(3 * rows + 1);  // Never a null pointer.
+  Received received{.rows = TensorView::contiguous(route.rows.get(), records.dtype(), {rows, link_.options.hidden}),
+                    .origin = TensorView::contiguous(route.origin.data(), DType::int32, {rows, 3}),
+                    .ends = TensorView::contiguous(&route.bounds[1], DType::int32, {link_.local_experts, link_.ranks}),
+                    .counts = TensorView::contiguous(route.counts.data(), DType::int64, {link_.local_experts})};
+  if (records.scales() > 0) {
+    received.scales =
+        TensorView::contiguous(route.rows.get() + scales_at, records.scale_dtype(), {rows, records.scales()});
+  }
+  fill_rows(received, stream);
+  received.route = std::move(route_);
+  return received;
+}
+
+void Dispatcher::receive_from_other_hosts() {
+  flags_.wait();
+  for (int peer = 0; peer < link_.ranks; ++peer) {
+    if (link_.windows.is_local(peer)) continue;
+    for (const comm::Output& part : body_of(from(peer))) bodies_.recvs.push_back({part, peer, body_tag});
+  }
+  bodies_.start(link_.comm);
+  bodies_.wait();
+}
+
+void Dispatcher::count_rows() {
+  Route& route = *route_;
+  route.bounds.resize(link_.options.num_experts + 1);
+  route.counts.resize(link_.local_experts);
+  for (int source = 0; source < link_.ranks; ++source) {
+    const Inbox inbox = from(source);
+    route.return_slots.push_back(inbox.flag.says[1]);
+    for (int64_t index = 0; index < inbox.flag.says[0]; ++index) {
+      for (const int32_t expert : std::span(inbox.entry(index) + 1, link_.options.top_k)) {
+        if (expert < 0) continue;
+        ++route.bounds[1 + expert * link_.ranks + source];
+        ++route.counts[expert];
+      }
+    }
+  }
+  std::partial_sum(route.bounds.begin(), route.bounds.end(), route.bounds.begin());
+}
+
+// Record by record, so that each is read from another core's cache only once.
+void Dispatcher::fill_rows(const Received& received, Stream stream) {
+  struct Arrival {
+    const std::byte* record;
+    int32_t* entry;
+  };
+  const int64_t top_k = link_.options.top_k;
+  std::vector<Arrival> arrivals;
+  std::vector<int32_t> rows;  // For each arrival and k.
+  std::vector<int32_t> next = route_->bounds;
+  for (int source = 0; source < link_.ranks; ++source) {
+    const Inbox inbox = from(source);
+    const bool in_x = source == link_.rank && link_.records.travels_plain();
+    for (int64_t index = 0; index < inbox.flag.says[0]; ++index) {
+      int32_t* entry = inbox.entry(index);
+      arrivals.push_back({in_x ? x_.address(entry[0]) : inbox.record(index), entry});
+      for (int32_t k = 0; k < top_k; ++k) {
+        rows.push_back(entry[1 + k] >= 0 ? next[entry[1 + k] * link_.ranks + source]++ : -1);
+        if (rows.back() >= 0)
+          std::ranges::copy(std::array{source, entry[0], k}, &route_->origin[3 * int64_t{rows.back()}]);
+      }
+    }
+  }
+  ops::launch(stream, received.rows.size(), [&](const Backend&) {
+    parallel_for(std::ssize(arrivals), [&](int64_t index) {
+      for (int64_t k = 0; k < top_k; ++k) {
+        const int32_t row = rows[index * top_k + k];
+        if (row < 0) continue;
+        link_.records.read(arrivals[index].record, link_.rank * link_.local_experts + arrivals[index].entry[1 + k],
+                           received.rows.address(row), received.scales.address(row));
+      }
+    });
+  });
+}
+
+}  // namespace plait::parallel
