@@ -145,6 +145,7 @@ def generate(
 
     with progress_bar("Loading") as show:
         generator = load(on_progress=show)
+    generator._in_lockstep = False  # Other ranks only follow, and input may be typed.
     # A missing tokenizer or chat template is one error, not one for every line.
     generator._encode(to_prompt("Hello"), options)
 

@@ -48,6 +48,10 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<plait.comm.Communicator: rank {self.rank} of {self.size}>"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """Copies of a model share it."""
+        return self
+
     def __enter__(self) -> Self:
         return self
 

@@ -75,6 +75,7 @@ class Generator:
         )
         if comm is not None:
             close_when_dropped(self, self._engine.close)
+        self._in_lockstep = comm is not None and comm.size > 1
         self._source_limit = self.info.max_source_positions
         # Many batches, so that short requests keep the engine busy while a long one holds up the results.
         self._map_window = max(8 * max_batch_size, 256)
@@ -108,13 +109,14 @@ class Generator:
     ) -> Iterator[Result | Exception]:
         """Results for any number of prompts: lazily, in order and in bounded memory.
 
-        `iterable` is read on a helper thread, a bounded way ahead. A bad prompt raises when its turn comes, or with
-        `on_error="return"` gives its exception in place of a result.
+        `iterable` is read a bounded way ahead: on a helper thread, unless the model is split. A bad prompt raises when
+        its turn comes, or with `on_error="return"` gives its exception in place of a result.
         """
         if on_error not in ("raise", "return"):
             raise ValueError(f"on_error must be 'raise' or 'return', got {on_error!r}")
         prompts = iter([iterable] if isinstance(iterable, str) else iterable)
-        return Pipeline(self._submitter(options), prompts, self._map_window).results(raise_errors=on_error == "raise")
+        pipeline = Pipeline(self._submitter(options), prompts, self._map_window, in_lockstep=self._in_lockstep)
+        return pipeline.results(raise_errors=on_error == "raise")
 
     def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
         """Start on one prompt and return at once."""

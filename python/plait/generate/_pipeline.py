@@ -14,9 +14,16 @@ _PROMPT_ERRORS = (ValueError, TypeError, Error)
 
 
 class Pipeline:
-    """Submits prompts on a thread of its own, so that waiting for input never holds back a finished result."""
+    """Submits prompts on a thread of its own, so that waiting for input never holds back a finished result.
 
-    def __init__(self, submit: Callable[[Prompt], Request], prompts: Iterator[Prompt], window: int) -> None:
+    Ranks that make the same calls must submit the same prompts however early they stop. So `in_lockstep`, it has no
+    thread, and fills the window before each result.
+    """
+
+    def __init__(
+        self, submit: Callable[[Prompt], Request], prompts: Iterator[Prompt], window: int, *, in_lockstep: bool
+    ) -> None:
+        self._in_lockstep = in_lockstep
         self._submit = submit
         self._prompts = prompts
         self._window = window
@@ -29,8 +36,9 @@ class Pipeline:
     def results(self, *, raise_errors: bool) -> Iterator[Result | Exception]:
         """Each prompt's result or error. Nothing is read before the first is asked for; closing cancels the rest."""
         try:
-            # A daemon, because a read from a terminal or a pipe cannot be interrupted.
-            threading.Thread(target=contextvars.copy_context().run, args=[self._feed], daemon=True).start()
+            if not self._in_lockstep:
+                # A daemon, because a read from a terminal or a pipe cannot be interrupted.
+                threading.Thread(target=contextvars.copy_context().run, args=[self._feed], daemon=True).start()
             while (outcome := self._next_outcome()) is not None:
                 if raise_errors and isinstance(outcome, Exception):
                     raise outcome
@@ -40,7 +48,16 @@ class Pipeline:
         finally:
             self._close()
 
+    def _fill(self) -> None:
+        try:
+            while not self._input_ended and len(self._pending) < self._window:
+                self._pending.append(self._try_submit(next(self._prompts)))
+        except Exception as error:
+            self._input_ended, self._input_error = True, None if isinstance(error, StopIteration) else error
+
     def _next_outcome(self) -> Result | Exception | None:
+        if self._in_lockstep:
+            self._fill()
         with self._changed:
             self._changed.wait_for(lambda: self._pending or self._input_ended)
             if not self._pending:
@@ -65,15 +82,17 @@ class Pipeline:
             self._input_ended = True
             self._changed.notify()
 
-    def _start(self, prompt: Prompt) -> bool:
-        """Submit one prompt, then wait for room for the next. False once nobody wants the results."""
-        outcome: Request | Exception
+    def _try_submit(self, prompt: Prompt) -> Request | Exception:
         try:
-            outcome = self._submit(prompt)
+            return self._submit(prompt)
         except _PROMPT_ERRORS as error:
             # Without its traceback and context, it does not keep a huge prompt alive.
             error.__context__ = None
-            outcome = error.with_traceback(None)
+            return error.with_traceback(None)
+
+    def _start(self, prompt: Prompt) -> bool:
+        """Submit one prompt, then wait for room for the next. False once nobody wants the results."""
+        outcome = self._try_submit(prompt)
         with self._changed:
             if not self._closed:  # or else dropping the request cancels it
                 self._pending.append(outcome)

@@ -100,12 +100,16 @@ class MoE(torch.nn.Module):
         if (ddp := DistributedDataParallel._get_active_ddp_module()) is not None:
             if any(parameter is self.up for parameter in ddp._module_parameters):
                 raise ValueError("MoE: DDP has overwritten this rank's experts; call plait.nn.keep_experts_local first")
+            if ddp.process_group.size() != comm.size:
+                raise ValueError(f"MoE: comm must have DDP's {ddp.process_group.size()} ranks, got {comm.size}")
             self._in_ddp = True
         up, down = self.up.mT, self.down.mT
         if self._in_ddp:  # An expert's gradient has every rank's loss in it, and DDP's are their mean.
             up, down = (_spread.ScaleGradient.apply(each, 1 / comm.size) for each in (up, down))  # type: ignore[no-untyped-call]
         if torch.is_autocast_enabled("cpu"):
             x = x.to(torch.get_autocast_dtype("cpu"))
+        if torch.is_grad_enabled() and not x.requires_grad:  # Other ranks may need this one for their gradients.
+            x = x.detach().requires_grad_()
         trip = _spread.Trip(_spread.exchanges_for(comm, x, self.router.out_features, self.top_k), x, ids)
         rows = _spread.Dispatch.apply(x, trip)  # type: ignore[no-untyped-call]
         rows = ops.ffn(rows, up, down, counts=trip.received.counts, activation=self.activation)

@@ -30,7 +30,7 @@ Engine::Engine(const std::filesystem::path& folder, const GeneratorOptions& opti
       thread_([this] { follower_ ? follower_->serve() : serve(); }) {}
 
 Engine::~Engine() {
-  if (follower_) peers_.comm().close(/*wait=*/false);
+  if (follower_) peers_.leave();
   {
     const std::scoped_lock lock(mutex_);
     closing_ = true;

@@ -76,14 +76,21 @@ ModelInfo summarise(const Model& model, const Family& family) {
   return info;
 }
 
-/// Anything else in which ranks differ would make them compute nonsense together.
-void compare_with_peers(const Model& model, const std::filesystem::path& folder, DType weight_dtype, Peers& peers) {
-  if (peers.alone()) return;
+/// Of config.json, and of a few bytes from the middle of each tensor, which tell a fine-tune from its base.
+int64_t fingerprint(const std::filesystem::path& folder, const StoredTensors& stored) {
   const File config(folder / "config.json");
-  const std::array settings{
-      std::pair("model", static_cast<int64_t>(std::hash<std::string>()(config.read(0, config.size())) >> 1)),
-      std::pair("weight_dtype", static_cast<int64_t>(weight_dtype)),
-      std::pair("kv_dtype", static_cast<int64_t>(model.kv.dtype))};
+  std::string sample = config.read(0, config.size());
+  for (const auto& [name, tensor] : stored) {
+    sample += tensor.file->read(tensor.offset + tensor.bytes / 2, std::min(tensor.bytes / 2, kCacheLine));
+  }
+  return static_cast<int64_t>(std::hash<std::string>()(sample) >> 1);
+}
+
+/// Ranks that differ in these would compute nonsense together.
+void compare_with_peers(const Model& model, int64_t checkpoint, DType weight_dtype, Peers& peers) {
+  const std::array settings{std::pair("checkpoint", checkpoint),
+                            std::pair("weight_dtype", static_cast<int64_t>(weight_dtype)),
+                            std::pair("kv_dtype", static_cast<int64_t>(model.kv.dtype))};
   for (const auto& [name, value] : settings) {
     const int64_t least = peers.least(value);
     require(least == -peers.least(-value), "all ranks must load the same ", name);
@@ -115,7 +122,7 @@ Model load_share(const std::filesystem::path& folder, const GeneratorOptions& op
               .layers = std::ssize(model.network.decoder.layers),
               .heads = peers.shard().of_heads(model.network.decoder.heads, model.network.decoder.kv_heads).keys.size(),
               .head_dim = model.network.decoder.head_dim};
-  compare_with_peers(model, folder, weight_dtype, peers);
+  if (!peers.alone()) compare_with_peers(model, fingerprint(folder, stored), weight_dtype, peers);
   model.kv_pages = peers.least(count_kv_pages(model, options, available - needed));
   model.kv_memory = backend.allocate(model.kv_pages * backend.page_bytes(model.kv));
   model.kv.data = model.kv_memory.data();

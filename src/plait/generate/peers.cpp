@@ -24,6 +24,10 @@ void Peers::sum(const TensorView& x) {
   if (comm_) comm_->all_reduce({x.data, x.shape[0] * x.strides[0], x.dtype});
 }
 
+void Peers::leave() {
+  if (comm_) comm_->close(/*wait=*/false);
+}
+
 void Peers::together(FunctionRef<void()> body) { comm_ ? comm::Session::of(*comm_).watch.guard(body) : body(); }
 
 }  // namespace plait

@@ -27,6 +27,9 @@ class Peers {
   /// Adds up every rank's matrix in place. The gaps between its rows must be the caller's too.
   void sum(const TensorView& x);
 
+  /// Ends the waits of any thread of this rank.
+  void leave();
+
   /// If `body` throws, the other ranks fail too rather than wait for this one.
   void together(FunctionRef<void()> body);
 

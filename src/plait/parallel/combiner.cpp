@@ -10,7 +10,7 @@ void Combiner::check(const Route* route, const Combine& call) const {
   const ExchangeOptions& options = link_.options;
   const ops::Checker check("combine");
   check.that(!route_, "the last one has not been received yet");
-  check.that(route != nullptr && route->exchange == &link_, "received must come from this exchange's dispatch");
+  check.that(route != nullptr && route->exchange == link_.serial, "received must come from this exchange's dispatch");
   const int64_t tokens = std::ssize(route->experts) / options.top_k;
   check("expert_out", call.expert_out)
       .given()

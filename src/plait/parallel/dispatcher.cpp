@@ -36,7 +36,7 @@ void Dispatcher::check(const Dispatch& call) const {
 void Dispatcher::send(const Dispatch& call, Stream stream) {
   check(call);
   x_ = call.x;
-  route_ = std::make_shared<Route>(Route{.exchange = &link_, .round = ++round_});
+  route_ = std::make_shared<Route>(Route{.exchange = link_.serial, .round = ++round_});
   sort_pairs(call);
   write_inboxes(stream);
   for (int peer = 0; peer < link_.ranks; ++peer) {

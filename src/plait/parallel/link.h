@@ -7,7 +7,7 @@ namespace plait::parallel {
 
 /// Where one dispatch's pairs went and came from, which its combine retraces.
 struct Route {
-  const void* exchange = nullptr;
+  int64_t exchange = 0;
   int64_t round = 0;
 
   // This rank's pairs. Sorted by expert, each has a slot for its result.
@@ -47,6 +47,10 @@ struct Link {
     session.watch.await({name}, awaited, is_missing);
   }
 
+  static inline std::atomic<int64_t> links_made = 0;
+
+  /// Unlike its address, no later one has it.
+  const int64_t serial = ++links_made;
   comm::Communicator& comm;
   const ExchangeOptions options;
   const int rank;

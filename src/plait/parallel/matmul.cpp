@@ -94,6 +94,16 @@ void check_operands(const ops::Checker& check, const Matmul& call, int64_t out_r
   check("bias", call.bias).of_type(call.a.dtype).of_shape({call.b.width()}).contiguous();
 }
 
+/// A collective alone would let blocks pass that differ in shape but not in size.
+void compare_blocks(std::string_view name, const TensorView& block, comm::Communicator& comm) {
+  const auto shapes = comm::gather_values(comm, std::array{block.shape[0], block.shape[1]});
+  for (int peer = 0; peer < comm.size(); ++peer) {
+    if (shapes[peer] == shapes[0]) continue;
+    fail(name, ": the ranks disagree: rank 0 has blocks of [", join(shapes[0]), "], but rank ", peer, " of [",
+         join(shapes[peer]), ']');
+  }
+}
+
 void add_bias(const TensorView& out, const TensorView& bias) {
   const Backend& backend = find_backend("cpu");
   for (int64_t row = 0; bias && row < out.shape[0]; ++row) {
@@ -109,6 +119,7 @@ void matmul_reduce_scatter(const Matmul& call, comm::Communicator& comm, Stream 
   check.that(call.a.shape[0] % comm.size() == 0, "the ", comm.size(), " ranks must divide the rows of a, got ",
              call.a.shape[0]);
   check_operands(check, call, call.a.shape[0] / comm.size());
+  compare_blocks("matmul_reduce_scatter", call.out, comm);
   Tiles tiles(comm, call.out.shape[0], call.out.width(), call.out.dtype);
   for (int64_t tile = 0; tile < tiles.count(); ++tile) {
     tiles.finish(tile);
@@ -128,6 +139,7 @@ void all_gather_matmul(const Matmul& call, comm::Communicator& comm, Stream stre
   const ops::Checker check("all_gather_matmul");
   check_operands(check, call, comm.size() * call.a.shape[0]);
   check("a", call.a).contiguous();
+  compare_blocks("all_gather_matmul", call.a, comm);
   Tiles tiles(comm, call.a.shape[0], call.a.width(), call.a.dtype);
   const auto gather = [&](int64_t tile) {
     const Interval rows = tiles.rows(tile);

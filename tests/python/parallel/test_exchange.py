@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import plait
 from comm.ranks import on_threads
 from plait import ops
 from plait.comm import CommError
@@ -127,6 +128,13 @@ def test_settings_and_dispatches_that_differ_raise_on_every_rank():
     on_threads(2, body)
 
 
+def test_what_another_exchange_received_is_refused():
+    with plait.comm.init() as comm:
+        received = ExpertExchange(comm, **SIZES, dtype="f32").dispatch(*batch(0)[:2])
+        with pytest.raises(ValueError, match="from this exchange"):
+            ExpertExchange(comm, **SIZES | {"max_tokens": 1}, dtype="f32").combine(received.rows, received)
+
+
 def test_fused_matmuls():
     a, b = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 
@@ -138,5 +146,7 @@ def test_fused_matmuls():
         torch.testing.assert_close(gathered, (a.flatten(0, 1).double() @ b[rank].double()).float().numpy())
         with pytest.raises(ValueError, match="3 ranks must divide the rows of a, got 11"):
             matmul_reduce_scatter(a[rank, 1:], b[rank], comm)
+        with pytest.raises(ValueError, match=r"rank 0 has blocks of \[4, 2\], but rank 1 of \[2, 4\]"):
+            all_gather_matmul(x := torch.ones(2, 4) if rank else torch.ones(4, 2), x.T, comm)
 
     on_threads(3, body)

@@ -1,3 +1,4 @@
+import copy
 import sys
 import threading
 from pathlib import Path
@@ -43,6 +44,17 @@ def test_outputs_and_gradients_equal_one_process(autocast):
             torch.testing.assert_close(own.grad, full.grad.chunk(3)[comm.rank], **close)
 
     on_threads(3, body)
+
+
+def test_a_copy_works_with_a_rank_that_has_nothing_to_learn_from():
+    def body(comm):
+        x = torch.ones(2, 20, requires_grad=True) if comm.rank else torch.empty(0, 20)
+        copy.deepcopy(layer(comm))(x).sum().backward()
+        return x.grad
+
+    x = torch.ones(2, 20, requires_grad=True)
+    layer()(x).sum().backward()
+    torch.testing.assert_close(on_threads(2, body)[1], x.grad)
 
 
 def test_the_example_trains_in_ddp_as_one_process_does():

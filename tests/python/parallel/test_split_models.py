@@ -74,6 +74,29 @@ def test_bits_do_not_depend_on_the_batch_and_ranks_may_lag_or_idle(tiny):
     assert others == [first, first]
 
 
+def test_leaving_map_early_keeps_the_ranks_in_step(tiny):
+    def body(comm):
+        def prompts():
+            for token in range(5, 45):
+                time.sleep(0.002 * comm.rank)
+                yield [token]
+
+        generator = load(tiny, comm)
+        results = generator.map(prompts(), max_new_tokens=2)
+        first = next(results)
+        results.close()
+        return first.tokens, generator.generate(PROMPTS[1], max_new_tokens=5)[0].tokens
+
+    first, second = on_threads(2, body)
+    assert first == second
+
+
+def test_a_fine_tune_is_not_taken_for_its_base(tiny, folder):
+    edit_tensors(folder, lambda tensors: tensors | {"model.norm.weight": tensors["model.norm.weight"] + 0.1})
+    with pytest.raises((ValueError, CommError), match="the same checkpoint"):
+        on_threads(2, lambda comm: load([tiny, folder][comm.rank], comm))
+
+
 def test_ranks_that_cannot_load_alike_all_say_why(tiny, folder):
     edit_tensors(folder, lambda tensors: {name: each for name, each in tensors.items() if "layers.2" not in name})
 

@@ -92,7 +92,7 @@ void to_int8(const QuantiseTokenArgs& args) {
   store(args.scales, scale);
   read_row(x, [&](int64_t i, Floats value) {
     const Floats level = scale > 0 ? smoothed(i, value) / scale : Floats{};
-    out.store(i, level > -127.0F ? level : splat(-127.0F));
+    out.store(i, abs(level) <= kInfinity ? max(level, splat(-127.0F)) : Floats{});
   });
 }
 
