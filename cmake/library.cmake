@@ -23,7 +23,9 @@ target_sources(plait PUBLIC FILE_SET HEADERS BASE_DIRS src FILES
   src/plait/generate/options.h
   src/plait/generate/result.h
   src/plait/ops/ops.h
-  src/plait/parallel/parallel.h)
+  src/plait/parallel/parallel.h
+  src/plait/tables/options.h
+  src/plait/tables/tables.h)
 target_link_options(plait PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map")
 set_target_properties(plait PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

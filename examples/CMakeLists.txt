@@ -3,7 +3,7 @@ project(plait_examples LANGUAGES CXX)
 
 find_package(plait REQUIRED)
 
-foreach(name collectives generate operators translate)
+foreach(name collectives generate operators tables translate)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE plait::plait)
 endforeach()

@@ -5,7 +5,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
   arguments.cpp backend.cpp comm.cpp core.cpp elements.cpp generate.cpp module.cpp ops.cpp parallel.cpp
-  transport.cpp)
+  tables.cpp transport.cpp)
+# Names from several strands would clash in one batch.
+set_source_files_properties(tables.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 plait_link_objects(_native)
 target_compile_definitions(_native PRIVATE
   PLAIT_VERSION="${PROJECT_VERSION}" PLAIT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "plait/comm/call.h"
 #include "plait/core/check.h"
+#include "plait/tables/tables.h"
 
 namespace plait::python {
 namespace {
@@ -59,16 +60,25 @@ std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   return std::nullopt;
 }
 
+nb::object as_bytes(void* data, int64_t size, std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  const nb::capsule keeper(new Owner(std::move(owner)), [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
+  return nb::ndarray<nb::numpy, uint8_t>(data, {static_cast<size_t>(size)}, keeper).cast();
+}
+
 void bind_core(nb::module_& module) {
   // Later translators are tried first, so bases come before what derives from them.
   PyObject* base = define_error<Error>(module, "Error", "The base of Plait's errors, bad arguments aside.", nullptr);
   define_error<CheckpointError>(module, "CheckpointError", "A checkpoint is missing, damaged or unsupported.", base);
   define_error<OutOfMemoryError>(module, "OutOfMemoryError", "The work does not fit in memory.", base);
+  define_error<DiskError>(module, "DiskError", "A file or folder could not be written or read back.", base);
   // Programs written for torch.distributed catch RuntimeError.
   const nb::tuple both = nb::make_tuple(nb::handle(base), nb::handle(PyExc_RuntimeError));
   define_error<comm::CommError>(module, "CommError", "A rank died, stalled or disagreed.", both.ptr(), "plait.comm");
   raise_as<InvalidArgument>(PyExc_ValueError);
   raise_as<InvalidType>(PyExc_TypeError);
+  define_error<tables::NonFiniteGradient>(module, "NonFiniteGradient", "A gradient holds NaN or infinity.",
+                                          PyExc_ValueError, "plait.tables");
 }
 
 }  // namespace plait::python

@@ -10,5 +10,6 @@ NB_MODULE(_native, module) {
   plait::python::bind_ops(module);
   plait::python::bind_comm(module);
   plait::python::bind_parallel(module);
+  plait::python::bind_tables(module);
   plait::python::bind_generate(module);
 }

@@ -11,13 +11,6 @@ namespace {
 
 using namespace parallel;
 
-/// Bytes that NumPy sees, and that keep `owner` alive.
-nb::object as_bytes(void* data, int64_t size, std::shared_ptr<const void> owner) {
-  using Owner = std::shared_ptr<const void>;
-  const nb::capsule keeper(new Owner(std::move(owner)), [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
-  return nb::ndarray<nb::numpy, uint8_t>(data, {static_cast<size_t>(size)}, keeper).cast();
-}
-
 /// It holds the tensors of each send until its receive.
 struct HeldExchange {
   ExpertExchange exchange;

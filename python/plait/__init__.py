@@ -1,7 +1,17 @@
-"""Run large generative models on the hardware you already have."""
+"""Run large generative and sparse models on the hardware you already have."""
 
-from plait import comm, parallel
-from plait._native import CheckpointError, Error, OutOfMemoryError, __version__
+from plait import comm, parallel, tables
+from plait._native import CheckpointError, DiskError, Error, OutOfMemoryError, __version__
 from plait.generate import Generator
 
-__all__ = ["CheckpointError", "Error", "Generator", "OutOfMemoryError", "__version__", "comm", "parallel"]
+__all__ = [
+    "CheckpointError",
+    "DiskError",
+    "Error",
+    "Generator",
+    "OutOfMemoryError",
+    "__version__",
+    "comm",
+    "parallel",
+    "tables",
+]

@@ -1,11 +1,16 @@
 add_library(plait_portable OBJECT
   core/buffer.cpp
   core/check.cpp
+  core/checksum.cpp
   core/dtype.cpp
   core/file.cpp
+  core/folder.cpp
   core/json.cpp
+  core/output_file.cpp
   core/process.cpp
+  core/region.cpp
   core/safetensors.cpp
+  core/safetensors_writer.cpp
   core/system.cpp
   core/threads.cpp
   backend/backend.cpp
@@ -70,8 +75,9 @@ set_source_files_properties(generate/tuning.cpp PROPERTIES COMPILE_DEFINITIONS P
 target_link_libraries(plait_portable PRIVATE OpenMP::OpenMP_CXX)
 
 add_subdirectory(comm)
+add_subdirectory(tables)
 include(backend/cpu/paths.cmake)
-set(PLAIT_OBJECTS plait_portable plait_comm ${PLAIT_CPU_PATHS} PARENT_SCOPE)
+set(PLAIT_OBJECTS plait_portable plait_comm plait_tables ${PLAIT_CPU_PATHS} PARENT_SCOPE)
 set(PLAIT_AVX512_FLAGS ${PLAIT_AVX512_FLAGS} PARENT_SCOPE)
 
 # Links all of Plait into a target. The order matters: of the copies of an inline standard function the linker keeps

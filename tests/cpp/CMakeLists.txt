@@ -24,7 +24,8 @@ add_executable(plait_tests
   search_test.cpp
   select_test.cpp
   support/kernel_test.cpp
-  support/tiny_model.cpp)
+  support/tiny_model.cpp
+  tables_test.cpp)
 plait_link_objects(plait_tests)
 target_link_libraries(plait_tests PRIVATE GTest::gtest_main)
 target_compile_options(plait_tests PRIVATE -O1)
@@ -50,7 +51,7 @@ add_test(NAME plait_tests COMMAND plait_tests --gtest_brief=1)
 
 # For the Python tests to run.
 if(PLAIT_PYTHON AND PLAIT_LIBRARY)
-  foreach(name collectives operators translate)
+  foreach(name collectives operators tables translate)
     add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${name}.cpp)
     target_link_libraries(${name} PRIVATE plait)
   endforeach()

@@ -26,15 +26,28 @@ _SHORT_NAMES = {long: short for short, long in _LONG_NAMES.items()}
 
 def share(array: Array) -> Array:
     """A tensor as a capsule, which is quicker than its `__dlpack__` and suits parameters too. Others stay."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
+    if not is_tensor(array):
         return array
     if array.is_neg():
         raise ValueError("a tensor must hold its values as they read, got a lazily negated view; use resolve_neg()")
     try:
-        return torch._C._to_dlpack(array)
+        return sys.modules["torch"]._C._to_dlpack(array)
     except (RuntimeError, BufferError) as error:
         raise TypeError(f"a tensor must be dense and on the CPU, got a {array.layout} one on {array.device}") from error
+
+
+def is_tensor(array: Array) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def to_dlpack(array: Array) -> Any:
+    return share(array) if is_tensor(array) else array.__dlpack__(max_version=(1, 0))
+
+
+def threads_for(array: Array) -> int:
+    """PyTorch's setting for its tensors. Ranks usually have the cores among them, so otherwise one."""
+    return sys.modules["torch"].get_num_threads() if is_tensor(array) else 1
 
 
 def _is_torch(dtype: DType) -> bool:

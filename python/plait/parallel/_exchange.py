@@ -7,8 +7,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
 from plait import _native
 from plait._closing import close_when_dropped
 from plait.comm import Communicator
-from plait.comm._arrays import Array, DType, short_name, view_bytes
-from plait.parallel._arrays import is_tensor, threads_for, to_dlpack
+from plait.comm._arrays import Array, DType, is_tensor, short_name, threads_for, to_dlpack, view_bytes
 
 _T = TypeVar("_T")
 Quant = Literal["int8", "int8_static", "mxfp8", "mxfp8_e5m2", "mxfp8_e4m3"]

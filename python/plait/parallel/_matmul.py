@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from plait import _native
 from plait.comm import Communicator
-from plait.comm._arrays import Array
-from plait.parallel._arrays import is_tensor, threads_for, to_dlpack
+from plait.comm._arrays import Array, is_tensor, threads_for, to_dlpack
 
 
 def matmul_reduce_scatter(a: Array, b: Array, comm: Communicator, *, bias: Array = None) -> Array:

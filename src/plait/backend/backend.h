@@ -6,6 +6,7 @@
 #include "plait/backend/operands.h"
 #include "plait/backend/reduction.h"
 #include "plait/backend/strided_operands.h"
+#include "plait/backend/table_operands.h"
 #include "plait/backend/token_operands.h"
 #include "plait/core/buffer.h"
 #include "plait/core/function_ref.h"
@@ -67,6 +68,13 @@ struct Backend {
   // These run on the calling thread.
   void (*quantise_token)(const QuantiseTokenArgs&);
   void (*combine)(const CombineArgs&);
+  /// Whether all that it wrote is finite.
+  bool (*sum_bags)(const SumBagsArgs&);
+  /// NaN unless all are finite.
+  float (*largest_magnitude)(std::span<const float>);
+  void (*copy_rows)(const CopyRowsArgs&);
+  void (*draw_rows)(const DrawRowsArgs&);
+  void (*update_rows)(const UpdateRowsArgs&);
 
   /// The device's measured limits, in bytes a second and in operations a second on weights of one type.
   double (*measure_read_bandwidth)();

@@ -23,6 +23,9 @@ class Buffer {
 /// Host memory. A large buffer costs nothing until its pages are first written.
 Buffer allocate_host(int64_t bytes);
 
+/// Zeros in host memory. A large buffer goes straight back to the system, so arrays that keep growing leave no holes.
+Buffer allocate_zeroed(int64_t bytes);
+
 /// Grows `buffer` to hold `count` elements, dropping its contents if it has to grow.
 template <class T>
 T* ensure_capacity(Buffer& buffer, int64_t count, Buffer (*allocate)(int64_t) = allocate_host) {

@@ -30,6 +30,12 @@ class PLAIT_API CheckpointError : public Error {
   using Error::Error;
 };
 
+/// A file or folder could not be written or read back: the disk is full, say, or someone else holds the folder.
+class PLAIT_API DiskError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The work does not fit in the memory that this process may use.
 class PLAIT_API OutOfMemoryError : public Error {
  public:

@@ -23,24 +23,17 @@ namespace {
 // O_NONBLOCK does nothing to a regular file, and keeps a named pipe from hanging us.
 File::File(std::filesystem::path path)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (descriptor_ < 0) fail_to_read(path_);
+  if (descriptor_.number() < 0) fail_to_read(path_);
   struct stat status{};
-  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
-    close(descriptor_);
-    fail<CheckpointError>(path_.string(), " is not a regular file");
-  }
+  require<CheckpointError>(fstat(descriptor_.number(), &status) == 0 && S_ISREG(status.st_mode), path_.native(),
+                           " is not a regular file");
   size_ = status.st_size;
 }
 
-File::~File() { close(descriptor_); }
-
 void File::read(int64_t offset, int64_t bytes, void* destination) const {
-  for (int64_t done = 0; done < bytes;) {
-    const int64_t got = pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);
-    if (got < 0 && errno != EINTR) fail_to_read(path_);
-    require<CheckpointError>(got != 0, path_.native(), " is truncated: it ends at byte ", offset + done);
-    done += std::max<int64_t>(got, 0);
-  }
+  const int64_t got = descriptor_.read(offset, {static_cast<std::byte*>(destination), static_cast<size_t>(bytes)});
+  if (got < 0) fail_to_read(path_);
+  require<CheckpointError>(got == bytes, path_.native(), " is truncated: it ends at byte ", offset + got);
 }
 
 std::string File::read(int64_t offset, int64_t bytes) const {

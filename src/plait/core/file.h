@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <string>
 
+#include "plait/core/descriptor.h"
+
 namespace plait {
 
 /// A checkpoint's file, open for reading from any thread. Failures throw CheckpointError.
@@ -12,9 +14,6 @@ namespace plait {
 class File {
  public:
   explicit File(std::filesystem::path path);
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
 
   const std::filesystem::path& path() const { return path_; }
   int64_t size() const { return size_; }
@@ -27,7 +26,7 @@ class File {
 
  private:
   std::filesystem::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
   int64_t size_ = 0;
 };
 

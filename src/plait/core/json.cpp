@@ -130,4 +130,14 @@ void Json::reject(const std::string& expectation) const {
   fail_in(document_->file, concat(name_.empty() ? "the JSON" : name_, " must be ", expectation, ", got ", describe()));
 }
 
+std::string JsonObject::quote(std::string_view text) {
+  try {
+    return Value(text).dump();
+  } catch (const Value::type_error&) {
+    fail("text must be UTF-8 to be stored");
+  }
+}
+
+std::string JsonObject::shortest(double number) { return Value(number).dump(); }
+
 }  // namespace plait

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -61,6 +63,53 @@ class Json {
   std::shared_ptr<const Document> document_;
   const void* value_;  // An nlohmann::json. Its header takes seconds to compile, so only json.cpp includes it.
   std::string name_;
+};
+
+/// Writes a JSON object, member by member.
+class JsonObject {
+ public:
+  /// Text that is JSON already.
+  struct Raw {
+    std::string text;
+  };
+
+  /// `value` is a number, bool, string or object, or an optional or a range of them.
+  template <class T>
+  JsonObject& set(std::string_view key, const T& value) {
+    members_ += (members_.empty() ? "" : ", ") + quote(key) + ": " + write(value);
+    return *this;
+  }
+
+  std::string text() const { return '{' + members_ + '}'; }
+
+ private:
+  static std::string quote(std::string_view text);
+  static std::string shortest(double number);
+
+  template <class T>
+  static std::string write(const T& value) {
+    if constexpr (std::is_same_v<T, bool>) {
+      return value ? "true" : "false";
+    } else if constexpr (std::is_integral_v<T>) {
+      return std::to_string(value);
+    } else if constexpr (std::is_floating_point_v<T>) {
+      return shortest(value);
+    } else if constexpr (std::is_convertible_v<T, std::string_view>) {
+      return quote(value);
+    } else if constexpr (std::is_same_v<T, Raw>) {
+      return value.text;
+    } else if constexpr (std::is_same_v<T, JsonObject>) {
+      return value.text();
+    } else if constexpr (std::ranges::range<T>) {
+      std::string items;
+      for (const auto& item : value) items += (items.empty() ? "" : ", ") + write(item);
+      return '[' + items + ']';
+    } else {
+      return value ? write(*value) : "null";
+    }
+  }
+
+  std::string members_;
 };
 
 }  // namespace plait

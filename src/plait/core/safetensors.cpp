@@ -1,6 +1,7 @@
 #include "plait/core/safetensors.h"
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 #include "plait/core/check.h"
@@ -11,12 +12,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<DType> float_type(const std::string& name) {
-  if (name == "F32") return DType::f32;
-  if (name == "BF16") return DType::bf16;
-  if (name == "F16") return DType::f16;
-  return std::nullopt;
-}
+/// In the order of DType.
+constexpr std::array<std::string_view, 17> kSafetensorsNames{"F32", "BF16", "F16",     "I8",      "",       "I32",
+                                                             "I64", "BOOL", "F64",     "I16",     "U8",     "U16",
+                                                             "U32", "U64",  "F8_E4M3", "F8_E5M2", "F8_E8M0"};
 
 StoredTensor parse_entry(const Json& entry, const std::shared_ptr<const File>& file, int64_t data_start) {
   const std::vector<Json> offsets = entry["data_offsets"].items();
@@ -29,15 +28,16 @@ StoredTensor parse_entry(const Json& entry, const std::shared_ptr<const File>& f
 
   StoredTensor tensor{.file = file, .offset = data_start + begin, .bytes = end - begin};
   tensor.type_name = entry["dtype"].as<std::string>();
-  tensor.dtype = float_type(tensor.type_name);
+  const std::optional<DType> dtype = safetensors_type(tensor.type_name);
+  if (dtype && is_float(*dtype)) tensor.dtype = dtype;
   double elements = 1;  // A double cannot wrap around, and is exact for any size that a file can have.
   for (const Json& extent : entry["shape"].items()) {
     tensor.shape.push_back(extent.as<int64_t>());
     extent.expect(tensor.shape.back() >= 0, "at least 0");
     elements *= static_cast<double>(tensor.shape.back());
   }
-  if (tensor.dtype) {
-    const int64_t element_bytes = bit_width(*tensor.dtype) / 8;
+  if (dtype) {
+    const int64_t element_bytes = bit_width(*dtype) / 8;
     entry["shape"].expect(elements * static_cast<double>(element_bytes) == static_cast<double>(tensor.bytes),
                           "a shape that fills its ", tensor.bytes, " bytes of ", tensor.type_name);
   }
@@ -74,6 +74,17 @@ StoredTensors open_shards(const fs::path& index_file) {
 }
 
 }  // namespace
+
+std::string_view safetensors_name(DType dtype) {
+  require<InvalidType>(dtype != DType::int4, "safetensors has no int4");
+  return kSafetensorsNames.at(static_cast<size_t>(dtype));
+}
+
+std::optional<DType> safetensors_type(std::string_view name) {
+  const auto* found = std::ranges::find(kSafetensorsNames, name);
+  if (name.empty() || found == kSafetensorsNames.end()) return std::nullopt;
+  return static_cast<DType>(found - kSafetensorsNames.begin());
+}
 
 StoredTensors open_safetensors(const fs::path& file) {
   const auto opened = std::make_shared<const File>(file);

@@ -25,6 +25,10 @@ struct StoredTensor {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
+/// A type as the format spells it.
+std::string_view safetensors_name(DType dtype);
+std::optional<DType> safetensors_type(std::string_view name);
+
 /// Reads a safetensors header, and checks it against itself and the file's size.
 StoredTensors open_safetensors(const std::filesystem::path& file);
 

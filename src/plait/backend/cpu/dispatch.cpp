@@ -22,16 +22,21 @@ extern const Backend kBackend;
 
 std::vector<const Backend*> runnable_paths() {
   std::vector<const Backend*> paths{&generic::kBackend};
-#ifdef __x86_64__
+#ifdef PLAIT_HAS_avx2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
     paths.push_back(&avx2::kBackend);
   }
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    paths.push_back(&avx512::kBackend);
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-      paths.push_back(&avx512_bf16::kBackend);
-    }
+#endif
+#ifdef __x86_64__
+  [[maybe_unused]] const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+#ifdef PLAIT_HAS_avx512
+  if (has_avx512) paths.push_back(&avx512::kBackend);
+#endif
+#ifdef PLAIT_HAS_avx512_bf16
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+    paths.push_back(&avx512_bf16::kBackend);
   }
 #endif
   return paths;

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <cerrno>
 #include <system_error>
-#include <utility>
 
 #include "plait/comm/call.h"
 #include "plait/core/check.h"
+#include "plait/core/descriptor.h"
 
 namespace plait::comm {
 
@@ -17,24 +15,5 @@ Result checked(Result result, const char* purpose) {
   if (result < 0) fail<CommError>("could not ", purpose, ": ", std::generic_category().message(errno));
   return result;
 }
-
-/// Owns a file descriptor.
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
-
-  int number() const { return number_; }
-
- private:
-  int number_;
-};
 
 }  // namespace plait::comm

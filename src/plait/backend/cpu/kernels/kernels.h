@@ -5,6 +5,7 @@
 #include "plait/backend/operands.h"
 #include "plait/backend/reduction.h"
 #include "plait/backend/strided_operands.h"
+#include "plait/backend/table_operands.h"
 #include "plait/backend/token_operands.h"
 
 namespace plait::cpu::PLAIT_ISA {
@@ -72,6 +73,13 @@ void quantise_token(const QuantiseTokenArgs& args);
 
 // combine.cpp
 void combine(const CombineArgs& args);
+
+// embeddings.cpp
+bool sum_bags(const SumBagsArgs& args);
+float largest_magnitude(std::span<const float> values);
+void copy_rows(const CopyRowsArgs& args);
+void draw_rows(const DrawRowsArgs& args);
+void update_rows(const UpdateRowsArgs& args);
 
 // limits.cpp
 double measure_read_bandwidth();

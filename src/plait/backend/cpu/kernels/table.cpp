@@ -54,6 +54,11 @@ extern constinit const Backend kBackend{
     .sum_rows = sum_rows,
     .quantise_token = quantise_token,
     .combine = combine,
+    .sum_bags = sum_bags,
+    .largest_magnitude = largest_magnitude,
+    .copy_rows = copy_rows,
+    .draw_rows = draw_rows,
+    .update_rows = update_rows,
     .measure_read_bandwidth = measure_read_bandwidth,
     .measure_peak_rate = measure_peak_rate,
 };

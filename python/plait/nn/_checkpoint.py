@@ -1,0 +1,84 @@
+"""A model's tables, dense weights and extras as one checkpoint."""
+
+import json
+import os
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from plait import _native
+from plait.nn._lookup import proxy_of
+from plait.nn._moe import MoE
+from plait.nn._table_module import dense_only, tables_of
+from plait.nn._trees import Tensors, flatten, rebuild
+from plait.tables._options import integer
+from plait.tables._table import Folder
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """So that the weights have the same names with or without DDP and `torch.compile`."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = getattr(model, "_orig_mod", None)
+    return model if compiled is None else _unwrapped(compiled)
+
+
+def _dense_state(model: torch.nn.Module) -> dict[str, Any]:
+    if any(isinstance(module, MoE) and module.comm for module in model.modules()):
+        raise ValueError("a checkpoint holds rank 0's dense weights, but this model's experts differ by rank")
+    with dense_only():
+        return model.state_dict()
+
+
+def save(folder: Folder, model: torch.nn.Module, extra: Any = None, *, incremental: bool = False) -> None:
+    """Commit the model's tables, its dense weights and `extra` together, atomically. All ranks call it.
+
+    `extra` may nest tensors, arrays, numbers and text, as the `state_dict()` of an optimizer does. Rank 0's is kept.
+    """
+    tables = tables_of(model)
+    tensors: Tensors = {}
+    dense = _dense_state(_unwrapped(model))
+    note = {"model": flatten(dense, tensors, "model"), "extra": flatten(extra, tensors, "extra")}
+    note["versions"] = getattr(dense, "_metadata", {})
+    _native.save_tables(os.fspath(folder), [table._native for table in tables], json.dumps(note), tensors, incremental)
+
+
+def _check_fit(saved: dict[str, Any], present: dict[str, Any]) -> None:
+    if saved.keys() != present.keys():
+        lacking, unknown = sorted(present.keys() - saved.keys()), sorted(saved.keys() - present.keys())
+        raise _native.CheckpointError(f"load: the checkpoint lacks the weights {lacking}, and the model {unknown}")
+    for name, value in present.items():
+        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+            shape = [*getattr(saved[name], "shape", ())]
+            if [*value.shape] != shape:
+                raise _native.CheckpointError(f"load: {name} is {[*value.shape]}, but the checkpoint's is {shape}")
+
+
+def load(folder: Folder, model: torch.nn.Module, *, step: int | None = None) -> Any:
+    """Restore the model in place, as last saved or as saved after `step` steps, and return that save's `extra`.
+
+    If it raises, the model is as it was.
+    """
+    tables = tables_of(model)
+    model = _unwrapped(model)
+    present = _dense_state(model)
+    dense: OrderedDict[str, Any] = OrderedDict()
+    extra = None
+
+    def take_extras(text: str, tensors: Tensors) -> None:
+        nonlocal extra
+        if text:  # `Table.save` writes none.
+            note = json.loads(text)
+            dense.update(rebuild(note["model"], tensors))
+            vars(dense)["_metadata"] = note["versions"]
+            extra = rebuild(note["extra"], tensors)
+        _check_fit(dense, present)
+
+    step = None if step is None else integer("step", step)
+    _native.load_tables(os.fspath(folder), [table._native for table in tables], step, take_extras)
+    for table in tables:
+        table._spoiled = proxy_of(table).grad = None
+    with dense_only():
+        model.load_state_dict(dense)
+    return extra

@@ -1,0 +1,109 @@
+"""What the modules that hold tables share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+import plait
+from plait.nn._lookup import look_up
+from plait.tables import Table
+from plait.tables._arrays import Bags, Mode
+
+_DENSE_ONLY = ContextVar("dense_only", default=False)
+
+
+@contextmanager
+def dense_only() -> Iterator[None]:
+    """Within it, state dictionaries leave tables out."""
+    token = _DENSE_ONLY.set(True)
+    try:
+        yield
+    finally:
+        _DENSE_ONLY.reset(token)
+
+
+class TableModule(torch.nn.Module):
+    """It has no parameters: `TableOptimizer` updates its tables."""
+
+    def __init__(self, tables: dict[str, Table]) -> None:
+        """Each table's key is its prefix in a state dictionary."""
+        super().__init__()
+        for table in tables.values():
+            if not isinstance(table, Table):
+                raise TypeError(f"{type(self).__name__} takes a plait.tables.Table, got {table!r}")
+        self._tables = tables
+        self._learns = True
+
+    def extra_repr(self) -> str:
+        return "\n".join(map(repr, self._tables.values()))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Whether gradients through this module reach its tables."""
+        self._learns = requires_grad
+        return self
+
+    def _look_up(
+        self,
+        table: Table,
+        ids: Tensor,
+        timestamps: Tensor | int | None,
+        *,
+        offsets: Tensor | None = None,
+        mode: Mode | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        require_tensor(ids)
+        if weights is not None and weights.is_floating_point():
+            weights = weights.float()
+        bags = Bags(ids, offsets=offsets, mode=mode, weights=None if weights is None else weights.detach())
+        return look_up(table, bags, weights, timestamps, train=self.training, learns=self._learns)
+
+    def _tables_in_state(self, prefix: str) -> dict[str, Table]:
+        if _DENSE_ONLY.get():
+            return {}
+        for table in self._tables.values():
+            if table._storage._has_disk or (table._comm and table._comm.size > 1):
+                raise plait.Error(
+                    f"a state_dict cannot hold table {table.name!r}, which has a disk or several ranks;"
+                    " use plait.nn.save and plait.nn.load"
+                )
+        return {prefix + key: table for key, table in self._tables.items()}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, table in self._tables_in_state(prefix).items():
+            destination[f"{key}ids"], destination[f"{key}rows"] = map(torch.from_numpy, table.export())
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *more: Any
+    ) -> None:
+        others = dict(state_dict)
+        for key, table in self._tables_in_state(prefix).items():
+            ids, rows = others.pop(f"{key}ids", None), others.pop(f"{key}rows", None)
+            if ids is None or rows is None:
+                missing += [f"{key}ids", f"{key}rows"]
+                continue
+            table.assign(ids, rows)  # If they are not valid, this fails while the table still has its rows.
+            if len(table) > len(ids):
+                table._native.clear()
+                table.assign(ids, rows)
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, *more)
+
+
+def require_tensor(ids: Tensor) -> None:
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"ids must be a tensor, got {type(ids).__name__}")
+
+
+def tables_of(model: torch.nn.Module) -> list[Table]:
+    """Each once, in the order of the modules."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    holders = [module for module in model.modules() if isinstance(module, TableModule)]
+    if not holders:
+        raise ValueError(f"the {type(model).__name__} has no Embedding, EmbeddingBag or collection of plait.nn's")
+    return list(dict.fromkeys(table for module in holders for table in module._tables.values()))

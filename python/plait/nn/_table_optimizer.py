@@ -1,0 +1,74 @@
+"""Tables behind PyTorch's optimizer interface."""
+
+from collections.abc import Callable
+from typing import Any, overload
+
+import torch
+
+from plait.nn._lookup import proxy_of
+from plait.nn._table_module import tables_of
+from plait.tables import Table
+
+
+class _Group(dict[str, Any]):
+    """Its "lr" is the table's, whether a scheduler, the user or a checkpoint sets that."""
+
+    def __init__(self, table: Table, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.table = table
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "lr":
+            super().__setitem__(key, self.table.lr)
+        return super().__getitem__(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "lr":
+            self.table.lr = value
+        super().__setitem__(key, value)
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Steps each of a model's tables, with the optimizer that the table has. There is a group for each."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._tables = tables_of(model)
+        groups = [
+            _Group(table, {"params": [proxy_of(table)], "lr": table.lr, "name": table.name}) for table in self._tables
+        ]
+        super().__init__(groups, {"lr": self._tables[0].lr})
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if spoiled := next((table for table in self._tables if table._spoiled), None):
+            try:
+                spoiled.step()
+            finally:
+                self.zero_grad()
+        for table in self._tables:
+            proxy = proxy_of(table)
+            table._step(1 if proxy.grad is None else proxy.grad.item())
+            proxy.grad = None
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for table in self._tables:
+            table.zero_grad()
+            proxy_of(table).grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only the groups' settings. `plait.nn.save` stores the state of the rows."""
+        for table, group in zip(self._tables, self.param_groups, strict=True):
+            group["lr"] = table.lr
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for place, (table, group) in enumerate(zip(self._tables, self.param_groups, strict=True)):
+            table.lr = group["lr"]
+            self.param_groups[place] = _Group(table, group)

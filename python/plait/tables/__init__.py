@@ -1,0 +1,39 @@
+"""Embedding tables: a row for any 64-bit id, in memory and on disk, on one rank or many."""
+
+from plait._native import NonFiniteGradient
+from plait.tables._options import (
+    FTRL,
+    LFU,
+    LRU,
+    SGD,
+    Adagrad,
+    Adam,
+    BySteps,
+    ByTime,
+    Constant,
+    Normal,
+    RowwiseAdagrad,
+    TruncatedNormal,
+    Uniform,
+)
+from plait.tables._table import Stats, Storage, Table
+
+__all__ = [
+    "FTRL",
+    "LFU",
+    "LRU",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "BySteps",
+    "ByTime",
+    "Constant",
+    "NonFiniteGradient",
+    "Normal",
+    "RowwiseAdagrad",
+    "Stats",
+    "Storage",
+    "Table",
+    "TruncatedNormal",
+    "Uniform",
+]

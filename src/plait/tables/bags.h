@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "plait/ops/checker.h"
+#include "plait/tables/batch.h"
+#include "plait/tables/gradients.h"
+#include "plait/tables/tables.h"
+
+namespace plait::tables {
+
+/// Checks that `tensor` is [N] integers. They are copied to `spare` unless they are consecutive int64.
+std::span<const int64_t> read_integers(const ops::Checker& check, std::string_view name, const TensorView& tensor,
+                                       std::vector<int64_t>& spare);
+
+/// Checks that `tensor` is f32 [count, dim], with contiguous rows.
+RowMatrix<float> read_rows(const ops::Checker& check, std::string_view name, const TensorView& tensor, int64_t count,
+                           int64_t dim);
+
+/// A call's bags, checked: pooling rows into them, and the reverse for gradients.
+class Bagging {
+ public:
+  /// Occurrences that `mask` has as false get a weight of zero.
+  void assign(const ops::Checker& check, const Bags& bags, std::optional<int64_t> padding_id,
+              const TensorView& mask = {});
+  /// Each of so many ids is a bag.
+  void assign_singles(int64_t count);
+
+  std::span<const int64_t> ids() const { return ids_; }
+  int64_t count() const { return count_; }
+
+  /// `slots` says which of `rows` each of the batch's keys reads.
+  void pool(const Backend& backend, const Batch& batch, std::span<const uint32_t> slots, RowMatrix<const float> rows,
+            int64_t dim, RowMatrix<float> out);
+  /// The reverse: which bags' `gradients` make up that of each of the batch's keys.
+  void unpool(Batch& batch, RowMatrix<const float> gradients, float scale, Summands& summands);
+
+ private:
+  void weigh(const Bags& bags, std::optional<int64_t> padding_id, const TensorView& mask);
+  Interval bag(int64_t number) const { return {starts_[number], starts_[number + 1]}; }
+
+  std::span<const int64_t> ids_;
+  int64_t count_ = 0;
+  std::vector<int64_t> copied_ids_;
+  std::vector<uint32_t> starts_;  // Empty for single ids with no weights.
+  std::vector<float> weights_;    // Empty if all are 1.
+  std::vector<uint32_t> bag_of_;
+  std::vector<uint32_t> members_;
+};
+
+}  // namespace plait::tables

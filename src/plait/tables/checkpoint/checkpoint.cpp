@@ -1,0 +1,276 @@
+// Saving and loading, as all ranks do them together.
+
+#include <deque>
+#include <set>
+
+#include "plait/core/threads.h"
+#include "plait/tables/checkpoint/chain.h"
+#include "plait/tables/checkpoint/files.h"
+#include "plait/tables/parts.h"
+#include "plait/tables/settings.h"
+
+namespace plait::tables {
+namespace {
+
+/// Some tables, with the turns of all their stores.
+class Company {
+ public:
+  explicit Company(std::vector<Parts*> tables) : tables(std::move(tables)) {
+    require(!this->tables.empty(), "a checkpoint needs at least one table");
+    std::set<Store*> stores;  // Always in the same order, so that two threads cannot wait for each other.
+    for (const Parts* table : this->tables) {
+      require(table->ranks.comm() == ranks().comm(), "the tables of a checkpoint must have the same communicator");
+      stores.insert(table->store.get());
+    }
+    for (Store* store : stores) turns_.emplace_back(*store);
+  }
+
+  static Company of(std::span<Table* const> tables) {
+    std::vector<Parts*> parts;
+    for (const Table* table : tables) parts.push_back(&Parts::of(*table));
+    return Company(parts);
+  }
+
+  const Ranks& ranks() const { return tables[0]->ranks; }
+
+  std::vector<std::string> names() const {
+    std::vector<std::string> names;
+    for (const Parts* table : tables) {
+      const std::string& name = table->shard().options.name;
+      require(std::ranges::find(names, name) == names.end(),
+              "the tables of a checkpoint need different names, but two are named \"", name, '"');
+      names.push_back(name);
+    }
+    return names;
+  }
+
+  const std::vector<Parts*> tables;
+
+ private:
+  std::deque<Store::Turn> turns_;
+};
+
+std::vector<std::string> names_in(const Save& save) {
+  std::vector<std::string> names;
+  for (const Json& table : save.record["tables"].items()) names.push_back(table["options"]["name"].as<std::string>());
+  return names;
+}
+
+std::string quoted_list(std::vector<std::string> names) {
+  for (std::string& name : names) name = concat('"', name, '"');
+  return join(names);
+}
+
+Json entry_of(const Save& save, const std::string& name) {
+  const std::vector<std::string> names = names_in(save);
+  const auto found = std::ranges::find(names, name);
+  require<CheckpointError>(found != names.end(), "the checkpoint has no table \"", name, "\"; it has ",
+                           quoted_list(names));
+  return save.record["tables"].items()[found - names.begin()];
+}
+
+JsonObject to_json(const Progress& progress) {
+  return JsonObject()
+      .set("steps", progress.steps)
+      .set("updates", progress.updates)
+      .set("lookups", progress.lookups)
+      .set("latest_time", progress.latest_time)
+      .set("has_gradient", progress.has_gradient);
+}
+
+Progress progress_from(const Json& json) {
+  return {json["steps"].as<int64_t>(), json["updates"].as<int64_t>(), json["lookups"].as<int64_t>(),
+          json["latest_time"].as<int64_t>(), json["has_gradient"].as<bool>()};
+}
+
+/// The saves that a new one builds on: none, if it is to be full.
+std::vector<Save> find_parents(const std::filesystem::path& folder, const Company& company, bool incremental) {
+  if (!has_manifest(folder)) return {};
+  try {
+    read_manifest(folder);
+  } catch (const CheckpointError& error) {
+    fail<CheckpointError>("save: ", error.what(), ". Saving would replace it; remove it, or use another folder");
+  }
+  std::vector<Save> chain;
+  try {
+    chain = read_chain(folder);
+  } catch (const CheckpointError&) {
+    if (incremental) throw;
+    return {};  // A full save mends a damaged checkpoint.
+  }
+  const std::vector<std::string> names = company.names();
+  for (const std::string& name : names_in(chain[0])) {
+    require<CheckpointError>(std::ranges::find(names, name) != names.end(), "save: ", folder.native(),
+                             " holds table \"", name,
+                             "\", which would be lost. Save them together, or use another folder");
+  }
+  if (!incremental) return {};
+  for (const Parts* table : company.tables) {
+    require<CheckpointError>(table->last_save == chain[0].checksum,
+                             "save: an increment must follow its table's last save or load, but the latest in ",
+                             folder.native(), " is another. Save in full");
+  }
+  for (const Save& save : chain) check_files(folder, save);
+  return chain;
+}
+
+/// The chain up to the save to load.
+std::vector<Save> choose_saves(const std::filesystem::path& folder, std::optional<int64_t> step) {
+  std::vector<Save> chain = read_chain(folder);
+  std::vector<int64_t> steps;
+  for (const Save& save : chain) steps.insert(steps.begin(), save.record["step"].as<int64_t>());
+  const auto chosen = std::find(steps.rbegin(), steps.rend(), step.value_or(steps.back()));
+  require<CheckpointError>(chosen != steps.rend(), folder.native(), " has no save at step ", step.value_or(0),
+                           "; it has steps ", join(steps));
+  chain.erase(chain.begin(), chain.begin() + (chosen - steps.rbegin()));
+  for (const Save& save : chain) check_files(folder, save);
+  return chain;
+}
+
+/// Loads beside what the tables hold, which they give up only when all ranks have everything.
+void restore(const std::filesystem::path& path, const Company& company, std::optional<int64_t> step,
+             FunctionRef<Options(const Parts&, const Save&)> choose_options, FunctionRef<void(const Save&)> also) {
+  const Ranks& ranks = company.ranks();
+  std::optional<Folder> folder;
+  std::vector<Save> chain;
+  std::vector<std::unique_ptr<Shard>> shards;
+  std::string description = "load";
+  const auto read = [&] {
+    require<CheckpointError>(access(path.c_str(), F_OK) == 0, "there is no checkpoint at ", path.native());
+    folder.emplace(path, Folder::Use::reading).lock();
+    chain = choose_saves(path, step);
+    description += concat(" of save ", chain[0].file);
+    for (const Parts* table : company.tables) {
+      const Options& options = shards.emplace_back(table->make_shard(choose_options(*table, chain[0])))->options;
+      description += concat(" \"", options.name, options.sharding == Sharding::rows ? "\"" : "\" (replicated)");
+    }
+    also(chain[0]);
+    for (size_t i = 0; i < shards.size(); ++i) {
+      Shard& shard = *shards[i];
+      const bool is_spread = shard.options.sharding == Sharding::rows;
+      ShardReader reader(shard, *company.tables[i]->store,
+                         is_spread ? Ownership{ranks.rank(), ranks.size()} : Ownership{});
+      for (const Save& save : chain) reader.read_save(path, entry_of(save, shard.options.name), &save == chain.data());
+      shard.progress = progress_from(entry_of(chain[0], shard.options.name)["progress"]);
+      shard.rows.mark_saved();
+    }
+  };
+  ranks.agree([&] { return description; }, [&](Report&) { with_threads(1, read); });
+  folder.reset();
+
+  std::vector<int64_t> own_rows;
+  own_rows.reserve(shards.size());
+  for (const auto& shard : shards) own_rows.push_back(shard->rows.size());
+  const std::vector<int64_t> rows = ranks.gather(own_rows);
+  for (size_t i = 0; i < shards.size(); ++i) {
+    int64_t total = 0;
+    for (size_t place = i; place < rows.size(); place += shards.size()) total += rows[place];
+    company.tables[i]->adopt(std::move(shards[i]), total);
+    company.tables[i]->last_save = chain[0].checksum;
+  }
+}
+
+}  // namespace
+
+void save(const std::filesystem::path& path, std::span<Table* const> tables, const Extras& extras, bool incremental) {
+  const Company company = Company::of(tables);
+  const Ranks& ranks = company.ranks();
+  const bool leads = ranks.rank() == 0;
+  const std::string call = concat(incremental ? "an incremental save of " : "save of ", quoted_list(company.names()));
+  const auto together = [&](FunctionRef<void(Report&)> attempt) { return ranks.agree([&] { return call; }, attempt); };
+
+  std::optional<Folder> folder;
+  std::vector<Save> parents;
+  const Report start = together([&](Report& report) {
+    folder.emplace(path, Folder::Use::writing);
+    if (!leads) return;
+    folder->lock();
+    parents = find_parents(path, company, incremental);
+    report.rows = std::ssize(parents);
+    report.signal = unpredictable_bits();
+  });
+  const uint64_t token = start.signal;
+
+  bool committed = false;
+  uint64_t checksum = 0;
+  try {
+    std::vector<std::string> own_files;
+    std::optional<JsonObject> dense_file;
+    together([&](Report&) {
+      for (const Parts* table : company.tables) {
+        const std::string name =
+            checkpoint_file(token, concat("table-", own_files.size(), "-rank-", ranks.rank(), ".safetensors"));
+        own_files.push_back(
+            write_shard(path / name, table->shard(), {ranks.rank(), ranks.size()}, start.rows > 0).text());
+      }
+      if (leads && !extras.tensors.empty())
+        dense_file = write_dense(path / checkpoint_file(token, "tensors.safetensors"), extras.tensors);
+    });
+
+    std::vector<JsonObject> entries;
+    int64_t step = 0;
+    for (const Parts* table : company.tables) {
+      std::vector<JsonObject::Raw> files;
+      for (std::string& file : ranks.gather_text(own_files[entries.size()])) files.push_back({std::move(file)});
+      const Shard& shard = table->shard();
+      entries.push_back(JsonObject()
+                            .set("options", to_json(shard.options))
+                            .set("progress", to_json(shard.progress))
+                            .set("files", files));
+      step = std::max(step, shard.progress.steps);
+    }
+    checksum =
+        together([&](Report& report) {
+          if (!leads) return;
+          const JsonObject record =
+              JsonObject().set("step", step).set("tables", entries).set("tensors", dense_file).set("note", extras.note);
+          report.signal = commit_save(folder.value(), token, record, parents, [&] { committed = true; });
+          folder.reset();
+        }).signal;
+  } catch (...) {
+    if (leads && !committed) remove_save(folder.value(), token);
+    throw;
+  }
+  for (Parts* table : company.tables) {
+    table->shard().rows.mark_saved();
+    table->last_save = checksum;
+  }
+}
+
+Extras load(const std::filesystem::path& folder, std::span<Table* const> tables, std::optional<int64_t> step,
+            const std::function<void(const Extras&)>& check) {
+  const Company company = Company::of(tables);
+  company.names();
+  const auto choose_options = [&](const Parts& table, const Save& save) {
+    const Options& present = table.shard().options;
+    Options saved = options_from(entry_of(save, present.name)["options"]);
+    require<CheckpointError>(describe_layout(saved) == describe_layout(present), "load: table \"", present.name,
+                             "\" has ", describe_layout(present), ", but the checkpoint's has ",
+                             describe_layout(saved));
+    saved.sharding = present.sharding;
+    return saved;
+  };
+  Extras extras;
+  restore(folder, company, step, choose_options, [&](const Save& save) {
+    extras.note = save.record["note"].as<std::string>();
+    if (save.record["tensors"]) extras.tensors = read_dense(folder, save.record["tensors"]);
+    if (check) check(extras);
+  });
+  return extras;
+}
+
+Table Table::load(const std::filesystem::path& folder, const Placement& placement, const LoadOptions& options) {
+  auto parts = std::make_unique<Parts>(placement);
+  const auto choose_options = [&](const Parts&, const Save& save) {
+    const std::vector<std::string> names = names_in(save);
+    require(options.name || names.size() == 1,
+            "load: give the name of one of the checkpoint's tables: ", quoted_list(names));
+    Options saved = options_from(entry_of(save, options.name ? *options.name : names[0])["options"]);
+    saved.sharding = options.sharding.value_or(saved.sharding);
+    return saved;
+  };
+  restore(folder, Company({parts.get()}), options.step, choose_options, [](const Save&) {});
+  return Table(std::move(parts));
+}
+
+}  // namespace plait::tables

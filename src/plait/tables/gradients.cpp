@@ -1,0 +1,115 @@
+#include "plait/tables/gradients.h"
+
+#include <atomic>
+#include <cmath>
+
+#include "plait/tables/runs.h"
+
+namespace plait::tables {
+
+constexpr uint32_t kNoSumYet = UINT32_MAX;
+
+bool Summands::sum(const Backend& backend, int64_t dim, RowMatrix<float> out, bool adds) const {
+  std::atomic<bool> finite = true;
+  for_bag_runs(starts, dim, [&](Interval run) {
+    if (!backend.sum_bags({bags().part(run.begin, run.size()), dim, out.from(run.begin), adds})) finite = false;
+  });
+  return finite;
+}
+
+void Gradients::reserve(int64_t rows) {
+  if (rows > room_) sums_.resize(rows * dim_ * sizeof(float));
+  room_ = std::max(room_, rows);
+}
+
+RowMatrix<const float> Gradients::sums() {
+  if (!keys_.empty()) sum_deferred();
+  return matrix();
+}
+
+void Gradients::describe(Interval run, UpdateRowsArgs& update) const {
+  if (is_deferred_) {
+    update.bags = deferred_.bags().part(run.begin, run.size());
+  } else {
+    update.gradients = matrix().from(run.begin);
+  }
+}
+
+/// Only if no sum can overflow: the caller must hear of that now.
+bool Gradients::defer(Summands& summands) {
+  const double weight = summands.weights.empty() ? 1 : backend_.largest_magnitude(summands.weights);
+  const double gain = weight * std::max(std::abs(summands.scale), 1.0F) * static_cast<double>(summands.members.size());
+  const RowMatrix<float> copy{ensure_capacity<float>(deferred_rows_, summands.row_count * dim_), dim_};
+  std::atomic<bool> safe = std::isfinite(summands.scale);
+  for_runs(summands.row_count, rows_per_run(4 * dim_), [&](Interval run) {
+    for (int64_t row = run.begin; row < run.end; ++row) std::copy_n(summands.rows[row], dim_, copy[row]);
+    const double bound = gain * backend_.largest_magnitude({copy[run.begin], copy[run.end]});
+    if (!(bound < std::numeric_limits<float>::max() / 4)) safe = false;
+  });
+  if (!safe) return false;
+  std::swap(deferred_, summands);
+  deferred_.rows = copy;
+  return true;
+}
+
+void Gradients::sum_deferred() {
+  if (!is_deferred_) return;
+  reserve(std::ssize(deferred_.starts) - 1);
+  deferred_.sum(backend_, dim_, matrix());
+  is_deferred_ = false;
+}
+
+bool Gradients::stage(std::span<const Key> keys, Summands& summands) {
+  if (keys_.empty()) {
+    is_deferred_ = summands.row_count < std::ssize(keys) && defer(summands);
+    if (is_deferred_) return true;
+  }
+  return summands.sum(backend_, dim_, stage(keys), /*adds=*/!keys_.empty());
+}
+
+RowMatrix<float> Gradients::stage(std::span<const Key> keys) {
+  sum_deferred();
+  reserve(std::ssize(keys_) + std::ssize(keys));
+  const RowMatrix<float> staged = matrix().from(std::ssize(keys_));
+  if (keys_.empty()) return staged;
+
+  if (!rows_) rows_ = std::make_unique<Index>();
+  for (int64_t row = rows_->size(); row < std::ssize(keys_); ++row) rows_->insert(keys_[row], Kind::in_memory, row);
+  staged_rows_.resize(keys.size());
+  for_runs(std::ssize(keys), rows_per_run(dim_), [&](Interval run) {
+    rows_->find_each(slice(keys, run), [&](size_t i, const Entry* entry) {
+      staged_rows_[run.begin + i] = entry != nullptr ? entry->place : kNoSumYet;
+      if (entry != nullptr) {
+        std::copy_n(matrix()[entry->place], dim_, staged[run.begin + i]);
+      } else {
+        std::fill_n(staged[run.begin + i], dim_, 0);
+      }
+    });
+  });
+  return staged;
+}
+
+void Gradients::commit(std::span<const Key> keys, std::span<const uint32_t> dropped) {
+  const bool is_first = keys_.empty();
+  if (is_first && dropped.empty()) return keys_.assign(keys.begin(), keys.end());
+  sum_deferred();
+  const RowMatrix<float> staged = matrix().from(std::ssize(keys_));
+  for (uint32_t i = 0; i < keys.size(); ++i) {
+    if (!dropped.empty() && dropped.front() == i) {
+      dropped = dropped.subspan(1);
+      continue;
+    }
+    const bool is_new = is_first || staged_rows_[i] == kNoSumYet;
+    float* sum = matrix()[is_new ? keys_.size() : staged_rows_[i]];
+    if (sum != staged[i]) std::copy_n(staged[i], dim_, sum);
+    if (is_new) keys_.push_back(keys[i]);
+  }
+}
+
+void Gradients::clear() {
+  keys_.clear();
+  rows_.reset();
+  is_deferred_ = false;
+}
+
+}  // namespace plait::tables

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "plait/backend/backend.h"
+#include "plait/core/region.h"
+#include "plait/tables/index.h"
+
+namespace plait::tables {
+
+/// One call's gradient for each of some keys, not yet summed.
+struct Summands {
+  BagSums bags() const { return {rows, members.data(), weights.empty() ? nullptr : weights.data(), starts, scale}; }
+  /// Returns whether the results are finite.
+  bool sum(const Backend& backend, int64_t dim, RowMatrix<float> out, bool adds = false) const;
+
+  RowMatrix<const float> rows;
+  int64_t row_count = 0;
+  float scale = 1;
+  std::vector<uint32_t> starts;
+  std::vector<uint32_t> members;
+  std::vector<float> weights;
+};
+
+/// The sum of the gradients of each key since the last step.
+///
+/// A step's only gradient, if it is of bags, is kept as it came and summed by the optimizer's kernel: that is far less
+/// memory than a row for each key. The bits are the same either way.
+class Gradients {
+ public:
+  Gradients(const Backend& backend, int64_t dim) : backend_(backend), dim_(dim) {}
+
+  std::span<const Key> keys() const { return keys_; }
+  RowMatrix<const float> sums();
+  /// Fills in the gradients of the keys in `run`.
+  void describe(Interval run, UpdateRowsArgs& update) const;
+
+  /// Works out the new sums of some distinct keys, and returns whether they are finite. It may take the summands.
+  bool stage(std::span<const Key> keys, Summands& summands);
+  /// Room for them. Unless there are no `keys()` yet, it holds their sums so far.
+  RowMatrix<float> stage(std::span<const Key> keys);
+  /// Takes the staged sums, but for the keys at the positions `dropped`, which ascend.
+  void commit(std::span<const Key> keys, std::span<const uint32_t> dropped);
+  void clear();
+
+ private:
+  RowMatrix<float> matrix() const { return {sums_.data<float>(), dim_}; }
+  void reserve(int64_t rows);
+  bool defer(Summands& summands);
+  void sum_deferred();
+
+  const Backend& backend_;
+  int64_t dim_;
+  std::vector<Key> keys_;
+  /// Its rows after those of the keys are the staged ones, so that a step's first gradient is never copied.
+  Region sums_;
+  int64_t room_ = 0;
+  /// Each key's row. Only a second gradient in a step needs it.
+  std::unique_ptr<Index> rows_;
+  std::vector<uint32_t> staged_rows_;
+  bool is_deferred_ = false;
+  Summands deferred_;
+  Buffer deferred_rows_;
+};
+
+}  // namespace plait::tables

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+
+namespace plait::tables {
+
+/// An id with its bits mixed, which loses nothing: keys are evenly spread, and each is one id's.
+using Key = uint64_t;
+
+/// SplitMix64's finaliser.
+constexpr uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
+
+constexpr uint64_t unmix(uint64_t x) {
+  x = (x ^ x >> 31 ^ x >> 62) * 0x319642B2D24D8EC3;
+  x = (x ^ x >> 27 ^ x >> 54) * 0x96DE1B173F119089;
+  return x ^ x >> 30 ^ x >> 60;
+}
+
+static_assert(unmix(mix(0x0123456789ABCDEF)) == 0x0123456789ABCDEF);
+
+/// Which of `count` equal parts of the 64-bit numbers holds `bits`.
+constexpr uint64_t part_of(uint64_t bits, uint64_t count) { return static_cast<__uint128_t>(bits) * count >> 64; }
+
+/// Part of the checkpoint format.
+constexpr int owner_of(int64_t id, int ranks) { return static_cast<int>(part_of(mix(id), ranks)); }
+
+inline uint64_t unpredictable_bits() {
+  std::random_device source;
+  return uint64_t{source()} << 32 | source();
+}
+
+/// Each table has keys of its own. Otherwise ids that come in another index's order, as a checkpoint's do, would all
+/// land in one corner of this one. No result depends on them.
+class Keys {
+ public:
+  Key of(int64_t id) const { return mix(id ^ salt_); }
+  int64_t id(Key key) const { return static_cast<int64_t>(unmix(key) ^ salt_); }
+
+ private:
+  uint64_t salt_ = unpredictable_bits();
+};
+
+}  // namespace plait::tables

@@ -1,0 +1,195 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import plait
+from comm.ranks import on_threads
+from plait import nn
+from plait.tables import SGD, Adagrad, Adam, NonFiniteGradient, Storage, Table
+
+
+def with_dense_copy(table, rows=30):
+    return table, table.lookup(torch.arange(rows)).requires_grad_()
+
+
+def assert_same_rows(table, weight):
+    assert_close(table.lookup(torch.arange(len(weight)), train=False), weight.detach())
+
+
+def jagged(bags, weights=None):
+    lengths = torch.tensor([len(bag) for own in bags.values() for bag in own], dtype=torch.int32)
+    values = torch.tensor([id for own in bags.values() for bag in own for id in bag], dtype=torch.long)
+    return SimpleNamespace(
+        keys=lambda: list(bags), values=lambda: values, lengths=lambda: lengths, weights_or_none=lambda: weights
+    )
+
+
+def test_a_bag_matches_pytorchs_with_learned_weights_and_a_schedule():
+    torch.manual_seed(0)
+    table, weight = with_dense_copy(Table(6, optimizer=SGD(0.5)))
+    bag = nn.EmbeddingBag(table)
+    optimizers = [nn.TableOptimizer(bag), torch.optim.SGD([weight], 0.5)]
+    schedules = [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5) for optimizer in optimizers]
+    for _ in range(5):
+        ids, offsets, weights = torch.randint(30, (12,)), torch.tensor([0, 5, 5, 7]), torch.rand(12, requires_grad=True)
+        ours = bag(ids, offsets, weights)
+        theirs = torch.nn.functional.embedding_bag(ids, weight, offsets, mode="sum", per_sample_weights=weights)
+        gradients = []
+        for pooled in (ours, theirs):
+            pooled.square().sum().backward()
+            gradients.append(weights.grad)
+            weights.grad = None
+        assert_close(*gradients)
+        assert_same_rows(table, weight)
+        for each in optimizers + schedules:
+            each.step()
+        optimizers[1].zero_grad()
+    assert_same_rows(table, weight)
+    assert table.lr == 0.125
+
+
+def test_a_collection_orders_by_table_and_then_by_feature():
+    (a, a_weight), (b, b_weight) = (
+        with_dense_copy(Table(dim, name=name, optimizer=SGD(1))) for dim, name in [(2, "a"), (3, "b")]
+    )
+    bags = {"x": [[1, 2], []], "unused": [[9], [9]], "y": [[3], [4, 4, 5]], "z": [[], [1]]}
+    weights = torch.arange(9.0)
+    for features in ({"y": "b", "z": "a", "x": "a"}, {"b": ["y"], "a": ["z", "x"]}):
+        collection = nn.EmbeddingBagCollection([a, b], features)
+        pooled = collection(jagged(bags, weights))
+        x = torch.stack([a_weight[2], torch.zeros(2)])
+        y = torch.stack([4 * b_weight[3], 11 * b_weight[4] + 7 * b_weight[5]])
+        z = torch.stack([torch.zeros(2), 8 * a_weight[1]])
+        assert pooled.keys() == ["z", "x", "y"]
+        assert_close(pooled["x"], x)
+        assert_close(pooled.values(), torch.cat([z, x, y], 1))
+    pooled.values().sum().backward()
+    (x.sum() + y.sum() + z.sum()).backward()
+    nn.TableOptimizer(collection).step()
+    assert_same_rows(a, a_weight - a_weight.grad)
+    assert_same_rows(b, b_weight - b_weight.grad)
+    with pytest.raises(ValueError, match=r"lacks the features \['y'\]"):
+        collection(jagged({"x": [[100]], "z": [[100]]}))
+    assert len(a) == 30
+
+
+def test_eval_makes_no_rows_and_a_frozen_module_learns_nothing():
+    module = nn.Embedding(Table(3))
+    assert not module.eval()(torch.tensor([1])).any() and len(module.table) == 0
+    assert not module.train().requires_grad_(False)(torch.tensor([1])).requires_grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_counts_once(reentrant):
+    module = nn.Embedding(Table(3, admit_after=2, optimizer=SGD(1)))
+    scale = torch.ones(3, requires_grad=True)
+    checkpoint(lambda scale: module(torch.tensor([1, 2, 2])) * scale, scale, use_reentrant=reentrant).sum().backward()
+    module.table.step()
+    assert module.table.export()[0].tolist() == [2]
+    assert_close(module.table.export()[1], Table(3).lookup([2]) - 2)
+
+
+def test_a_lookup_before_admission_gives_no_gradient():
+    def run(comm):
+        module = nn.Embedding(Table(3, admit_after=2 * comm.size, optimizer=SGD(1), comm=comm))
+        ids = torch.arange(8)
+        (100 * module(ids) + module(ids)).sum().backward()
+        module.table.step()
+        assert_close(module.table.export()[1], Table(3).lookup(np.arange(8)) - 1)
+
+    on_threads(1, run)
+    on_threads(2, run)
+
+
+def test_a_loss_scaler_unscales_and_skips():
+    table, weight = with_dense_copy(Table(4, optimizer=SGD(1)))
+    module = nn.Embedding(table)
+    optimizer, scaler = nn.TableOptimizer(module), torch.amp.GradScaler("cpu", init_scale=1024)
+    for factor in (1, float("inf"), 1):
+        optimizer.zero_grad()
+        scaler.scale(factor * module(torch.arange(30)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 512 and table.steps == 2
+    assert_same_rows(table, weight - 2)
+
+
+def test_without_a_scaler_a_bad_gradient_stops_every_table():
+    model = torch.nn.ModuleList(nn.Embedding(Table(2, name=name)) for name in "ab")
+    optimizer, ids = nn.TableOptimizer(model), torch.tensor([1])
+    before = [module(ids).detach() for module in model]
+    (model[0](ids) + model[1](ids) * float("nan")).sum().backward()
+    with pytest.raises(NonFiniteGradient, match='table "b"'):
+        optimizer.step()
+    optimizer.step()
+    assert_close([module(ids) for module in model], before, rtol=0, atol=0)
+
+
+def test_ids_changed_before_the_backward_pass_are_noticed():
+    ids = torch.tensor([1, 2])
+    rows = nn.Embedding(Table(2))(ids)
+    ids += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        rows.sum().backward()
+
+
+def small_model(width=1, **options):
+    return torch.nn.Sequential(
+        nn.EmbeddingBag(Table(4, optimizer=Adam(0.1), **options), mode="mean"), torch.nn.Linear(4, width)
+    )
+
+
+def test_resuming_equals_never_stopping(tmp_path):
+    def run(steps, resume):
+        torch.manual_seed(resume)
+        model = small_model(storage=Storage(memory=2000, disk=tmp_path / f"disk{resume}{len(steps)}"))
+        optimizers = [torch.optim.AdamW(model.parameters()), nn.TableOptimizer(model)]
+        stateful = optimizers + [torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5]) for optimizer in optimizers]
+        if resume:
+            for each, state in zip(stateful, nn.load(tmp_path / "saved", model), strict=True):
+                each.load_state_dict(state)
+        for step in steps:
+            model(torch.arange(20).view(5, 4) * step).square().sum().backward()
+            for each in stateful:
+                each.step()
+            model.zero_grad()
+            nn.save(tmp_path / "saved", model, [each.state_dict() for each in stateful], incremental=step > 0)
+        return model[0].table.export(), list(model.parameters())
+
+    whole = run(range(7), False)
+    run(range(3), False)
+    assert_close(run(range(3, 7), True), whole, rtol=0, atol=0)
+
+
+def test_a_checkpoint_that_does_not_fit_leaves_the_model_alone(tmp_path):
+    nn.save(tmp_path, small_model(), {"array": np.arange(3, dtype="f2"), "number": np.float32(2)})
+    assert_close(nn.load(tmp_path, small_model()), {"array": np.arange(3, dtype="f2"), "number": 2.0})
+    other_optimizer = torch.nn.Sequential(nn.EmbeddingBag(Table(4, optimizer=Adagrad())), torch.nn.Linear(4, 1))
+    for model, message in [
+        (small_model(width=2), r"1.weight is \[2, 4\], but the checkpoint's is \[1, 4\]"),
+        (small_model(name="other"), 'no table "other"'),
+        (other_optimizer, "has dim 4, Adagrad and no eviction, but the checkpoint's has dim 4, Adam"),
+    ]:
+        before = model(torch.tensor([[1, 2]]))
+        with pytest.raises(plait.CheckpointError, match=message):
+            nn.load(tmp_path, model)
+        assert_close(model.eval()(torch.tensor([[1, 2]])), before)
+    with pytest.raises(TypeError, match=r"extra\.0\.when is a range"):
+        nn.save(tmp_path, small_model(), [{"when": range(3)}])
+
+
+def test_a_state_dict_holds_the_rows_or_says_that_it_cannot(tmp_path):
+    source, target = small_model(seed=1), small_model()
+    expected = source(torch.tensor([[1, 2]]))
+    target(torch.tensor([[2, 3]]))
+    target.load_state_dict(source.state_dict())
+    assert target[0].table.export()[0].tolist() == [1, 2]
+    assert_close(target(torch.tensor([[1, 2]])), expected)
+    with pytest.raises(RuntimeError, match=r"Missing key.*0.ids"):
+        target.load_state_dict(source[1].state_dict(prefix="1."))
+    with pytest.raises(plait.Error, match=r"use plait\.nn\.save"):
+        small_model(storage=Storage(memory=999, disk=tmp_path)).state_dict()
