@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +17,15 @@ def chosen_commands(build: Path) -> list[dict[str, str]]:
     def wanted(entry: dict[str, str]) -> bool:
         if "protocol_tests.dir" in entry["command"]:  # Its other files are in other programs too.
             return Path(entry["file"]).name == "generic_backend.cpp"
+        if Path(entry["file"]).name.startswith("cmake_pch"):
+            return False
         if "-DPLAIT_ISA=" not in entry["command"]:
             return "nanobind-static.dir" not in entry["command"]
         return "-DPLAIT_ISA=generic " in entry["command"] or Path(entry["file"]).name == "quantise.cpp"
 
     commands = list(filter(wanted, json.loads((build / "compile_commands.json").read_text())))
+    for entry in commands:  # Clang cannot read GCC's precompiled headers.
+        entry["command"] = re.sub(r"-include \S+cmake_pch\S+", "", entry["command"])
     unbuilt = [str(ROOT / "examples/generate.cpp")]
     return commands + [
         {"directory": str(ROOT), "file": file, "command": f"c++ -std=c++20 -Isrc -c {file}"} for file in unbuilt
