@@ -9,6 +9,8 @@ target_compile_features(plait PUBLIC cxx_std_20)
 target_sources(plait PUBLIC FILE_SET HEADERS BASE_DIRS src FILES
   src/plait/backend/operators/attention.h
   src/plait/backend/operators/common.h
+  src/plait/backend/operators/hstu.h
+  src/plait/backend/operators/jagged.h
   src/plait/backend/operators/matmul.h
   src/plait/backend/operators/rope.h
   src/plait/backend/operators/routing.h

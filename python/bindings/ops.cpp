@@ -55,6 +55,41 @@ ops::Attention attention(Arguments& a) {
           .quant = a.quant()};
 }
 
+ops::HstuAttention hstu_attention(Arguments& a) {
+  return {.q = a["q"],
+          .k = a["k"],
+          .v = a["v"],
+          .out = a["out"],
+          .cu_seqlens_q = a["cu_seqlens_q"],
+          .cu_seqlens_k = a["cu_seqlens_k"],
+          .max_seq_len = a.value_or<int64_t>("max_seq_len", 0),
+          .scale = a.optional<float>("scale"),
+          .alpha = a.value_or("alpha", 1.0F),
+          .causal = a.optional<bool>("causal"),
+          .num_context = a["num_context"],
+          .num_targets = a["num_targets"],
+          .target_group_size = a.value_or<int64_t>("target_group_size", 1),
+          .mask = a["mask"],
+          .bias = a["bias"],
+          .position_bias = a["position_bias"],
+          .time_bias = a["time_bias"],
+          .q_times = a["q_times"],
+          .k_times = a["k_times"],
+          .k_pages = a["k_pages"],
+          .v_pages = a["v_pages"],
+          .block_table = a["block_table"],
+          .kv_lens = a["kv_lens"]};
+}
+
+ops::Jagged jagged(Arguments& a) {
+  ops::Jagged call{
+      .values = a.of_any_type("values"), .dense = a.of_any_type("dense"), .padding = a.of_any_type("padding")};
+  for (const char* level : {"offsets0", "offsets1", "offsets2", "offsets3"}) {
+    if (const TensorView offsets = a.of_any_type(level)) call.offsets.push_back(offsets);
+  }
+  return call;
+}
+
 ops::Rope rope(Arguments& a) {
   return {.x = a["x"],
           .cos = a["cos"],
@@ -155,6 +190,19 @@ void bind_ops(nb::module_& module) {
   define(all, "attention", ops::attention, [](Arguments& a) { return tuple(attention(a)); });
   define(all, "attention_backward", ops::attention_backward, [](Arguments& a) {
     return tuple(attention(a), ops::AttentionGradients{a["dout"], a["dlse"], a["dq"], a["dk"], a["dv"], a["dbias"]});
+  });
+  define(all, "hstu_attention", ops::hstu_attention, [](Arguments& a) { return tuple(hstu_attention(a)); });
+  define(all, "hstu_attention_backward", ops::hstu_attention_backward, [](Arguments& a) {
+    return tuple(hstu_attention(a), ops::HstuGradients{a["dout"], a["dq"], a["dk"], a["dv"], a["dbias"],
+                                                       a["dposition_bias"], a["dtime_bias"]});
+  });
+  define(all, "asynchronous_complete_cumsum", ops::asynchronous_complete_cumsum,
+         [](Arguments& a) { return tuple(a.of_any_type("x"), a.of_any_type("out")); });
+  define(all, "jagged_to_padded_dense", ops::jagged_to_padded_dense, [](Arguments& a) { return tuple(jagged(a)); });
+  define(all, "dense_to_jagged", ops::dense_to_jagged, [](Arguments& a) { return tuple(jagged(a)); });
+  define(all, "permute_2D_sparse_data", ops::permute_2D_sparse_data, [](Arguments& a) {
+    return tuple(ops::PermuteSparse{a["permute"], a["lengths"], a.of_any_type("values"), a.of_any_type("weights"),
+                                    a["out_lengths"], a.of_any_type("out_values"), a.of_any_type("out_weights")});
   });
   define(all, "merge_attention", ops::merge_attention,
          [](Arguments& a) { return tuple(ops::MergeAttention{a["outs"], a["lses"], a["out"], a["lse"]}); });

@@ -72,18 +72,22 @@ void save_tables(const std::filesystem::path& folder, const std::vector<HeldTabl
   interruptibly([&] { tables::save(folder, tables_in(given), extras, incremental); });
 }
 
+nb::dict tensors_in(const tables::Extras& extras) {
+  nb::dict tensors;
+  for (const auto& [name, tensor] : extras.tensors) {
+    int64_t bytes = bit_width(tensor.dtype) / 8;
+    for (const int64_t extent : tensor.shape) bytes *= extent;
+    tensors[name.c_str()] = nb::make_tuple(as_bytes(const_cast<void*>(tensor.data), bytes, tensor.owner), tensor.shape,
+                                           to_string(tensor.dtype));
+  }
+  return tensors;
+}
+
 void load_tables(const std::filesystem::path& folder, const std::vector<HeldTable*>& given, std::optional<int64_t> step,
                  const nb::callable& take_extras) {
   const auto hand_over = [&](const tables::Extras& extras) {
     const nb::gil_scoped_acquire held;
-    nb::dict tensors;
-    for (const auto& [name, tensor] : extras.tensors) {
-      int64_t bytes = bit_width(tensor.dtype) / 8;
-      for (const int64_t extent : tensor.shape) bytes *= extent;
-      tensors[name.c_str()] = nb::make_tuple(as_bytes(const_cast<void*>(tensor.data), bytes, tensor.owner),
-                                             tensor.shape, to_string(tensor.dtype));
-    }
-    take_extras(extras.note, tensors);
+    take_extras(extras.note, tensors_in(extras));
   };
   interruptibly([&] { tables::load(folder, tables_in(given), step, hand_over); });
 }
@@ -160,6 +164,10 @@ void bind_tables(nb::module_& module) {
   define_call(table, "assign", [](Table& self, Arguments& a, Stream stream) {
     return
         [&self, ids = a.of_any_type("ids"), rows = a.of_any_type("rows"), stream] { self.assign(ids, rows, stream); };
+  });
+  module.def("load_extras", [](const std::filesystem::path& folder) {
+    const tables::Extras extras = interruptibly([&] { return tables::load_extras(folder); });
+    return nb::make_tuple(extras.note, tensors_in(extras));
   });
   module.def("save_tables", save_tables);
   module.def("load_tables", load_tables, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());

@@ -19,6 +19,8 @@ add_library(plait_portable OBJECT
   ops/checker.cpp
   ops/ffn.cpp
   ops/grouped.cpp
+  ops/hstu.cpp
+  ops/jagged.cpp
   ops/matmul.cpp
   ops/quantize.cpp
   ops/rope.cpp

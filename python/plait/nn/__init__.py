@@ -3,6 +3,7 @@
 from plait.nn._checkpoint import load, save
 from plait.nn._collection import EmbeddingBagCollection
 from plait.nn._embedding import Embedding, EmbeddingBag
+from plait.nn._hstu import HSTULayer
 from plait.nn._moe import MoE, keep_experts_local
 from plait.nn._table_optimizer import TableOptimizer
 
@@ -10,6 +11,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "HSTULayer",
     "MoE",
     "TableOptimizer",
     "keep_experts_local",

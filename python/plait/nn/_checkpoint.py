@@ -44,6 +44,17 @@ def save(folder: Folder, model: torch.nn.Module, extra: Any = None, *, increment
     _native.save_tables(os.fspath(folder), [table._native for table in tables], json.dumps(note), tensors, incremental)
 
 
+def _note_of(text: str) -> Any:
+    """`Table.save` writes none."""
+    return json.loads(text) if text else {"model": {"dict": []}, "extra": None, "versions": {}}
+
+
+def read_extra(folder: Folder) -> Any:
+    """What `load` would return, with no model to load into."""
+    text, tensors = _native.load_extras(os.fspath(folder))
+    return rebuild(_note_of(text)["extra"], tensors)
+
+
 def _check_fit(saved: dict[str, Any], present: dict[str, Any]) -> None:
     if saved.keys() != present.keys():
         lacking, unknown = sorted(present.keys() - saved.keys()), sorted(saved.keys() - present.keys())
@@ -68,11 +79,10 @@ def load(folder: Folder, model: torch.nn.Module, *, step: int | None = None) -> 
 
     def take_extras(text: str, tensors: Tensors) -> None:
         nonlocal extra
-        if text:  # `Table.save` writes none.
-            note = json.loads(text)
-            dense.update(rebuild(note["model"], tensors))
-            vars(dense)["_metadata"] = note["versions"]
-            extra = rebuild(note["extra"], tensors)
+        note = _note_of(text)
+        dense.update(rebuild(note["model"], tensors))
+        vars(dense)["_metadata"] = note["versions"]
+        extra = rebuild(note["extra"], tensors)
         _check_fit(dense, present)
 
     step = None if step is None else integer("step", step)

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "plait/backend/operators/attention.h"
+#include "plait/backend/operators/hstu.h"
 #include "plait/backend/operators/matmul.h"
 #include "plait/backend/operators/rope.h"
 #include "plait/backend/operators/routing.h"
@@ -34,6 +35,31 @@ struct StridedSequence {
   Interval visible;
   int64_t prefix = 0;
   int64_t alibi_shift = 0;  // The distance from query i to key j is |i + alibi_shift - j|.
+
+  // For HSTU:
+  Interval tail;               // The places in `k_tail` of keys that follow the others.
+  int64_t first_position = 0;  // Of query 0 among the keys.
+  int64_t context = 0;         // The positions before this see all of the history.
+  int64_t history = 0;         // The targets start here.
+
+  /// The targets that a query does not see, though they come before it.
+  Interval other_groups(int64_t query, int64_t group_size) const {
+    const int64_t target = first_position + query - history;
+    return group_size > 0 && target > 0 ? Interval{history, history + target / group_size * group_size} : Interval{};
+  }
+};
+
+/// What makes attention HSTU's. Its alpha is attention's scale. Tensors have a first axis of B.
+struct HstuWeights {
+  float scale = 1;
+  int64_t group_size = 0;
+  TensorView mask;
+  std::span<const float> position_bias;
+  std::span<const float> time_bias;
+  TensorView q_times;
+  TensorView k_times;
+  float* dposition_bias = nullptr;  // Optional outputs of the backward pass.
+  float* dtime_bias = nullptr;
 };
 
 /// Every tensor of `call` has a first axis of B here, even if packed or shared, unless it is paged. Its lengths, starts
@@ -42,6 +68,9 @@ struct StridedAttentionArgs {
   ops::Attention call;
   float scale = 1;
   std::span<const StridedSequence> sequences;
+  const HstuWeights* hstu = nullptr;
+  ops::Quantized k_tail;
+  ops::Quantized v_tail;
 };
 
 /// Weights [K, N] and their bias [1, N]. Scales and offsets have N columns, and a row for each `block` rows.

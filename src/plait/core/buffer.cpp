@@ -21,7 +21,7 @@ Buffer allocate_host(int64_t bytes) {
 }
 
 Buffer allocate_zeroed(int64_t bytes) {
-  if (bytes < 32 * kKiB) {
+  if (bytes < 8 * kKiB) {
     void* data = std::calloc(bytes, 1);
     require<OutOfMemoryError>(data != nullptr, "could not allocate ", ByteCount{bytes});
     return {data, bytes, std::free};

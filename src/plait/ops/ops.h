@@ -6,6 +6,8 @@
 #include <span>
 
 #include "plait/backend/operators/attention.h"
+#include "plait/backend/operators/hstu.h"
+#include "plait/backend/operators/jagged.h"
 #include "plait/backend/operators/matmul.h"
 #include "plait/backend/operators/rope.h"
 #include "plait/backend/operators/routing.h"
@@ -19,6 +21,17 @@ PLAIT_API void attention(const Attention& call, Stream stream = {});
 PLAIT_API void paged_attention(const Attention& call, Stream stream = {});
 PLAIT_API void attention_backward(const Attention& call, const AttentionGradients& gradients, Stream stream = {});
 PLAIT_API void merge_attention(const MergeAttention& call, Stream stream = {});
+
+PLAIT_API void hstu_attention(const HstuAttention& call, Stream stream = {});
+PLAIT_API void hstu_attention_backward(const HstuAttention& call, const HstuGradients& gradients, Stream stream = {});
+
+/// out[..., i] is the sum of x[..., :i], for integers [N] or [B, N]. A sum that overflows throws.
+PLAIT_API void asynchronous_complete_cumsum(const TensorView& x, const TensorView& out, Stream stream = {});
+/// Each of these two is the other's gradient.
+PLAIT_API void jagged_to_padded_dense(const Jagged& call, Stream stream = {});
+PLAIT_API void dense_to_jagged(const Jagged& call, Stream stream = {});
+// NOLINTNEXTLINE(readability-identifier-naming): FBGEMM's name.
+PLAIT_API void permute_2D_sparse_data(const PermuteSparse& call, Stream stream = {});
 
 PLAIT_API void rope(const Rope& call, Stream stream = {});
 /// Several at once, such as queries and keys.

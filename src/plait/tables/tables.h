@@ -184,4 +184,7 @@ PLAIT_API void save(const std::filesystem::path& folder, std::span<Table* const>
 PLAIT_API Extras load(const std::filesystem::path& folder, std::span<Table* const> tables,
                       std::optional<int64_t> step = {}, const std::function<void(const Extras&)>& check = {});
 
+/// Only the extras. It needs no other rank.
+PLAIT_API Extras load_extras(const std::filesystem::path& folder, std::optional<int64_t> step = {});
+
 }  // namespace plait::tables

@@ -127,6 +127,17 @@ std::vector<Save> choose_saves(const std::filesystem::path& folder, std::optiona
   return chain;
 }
 
+void hold_for_reading(const std::filesystem::path& path, std::optional<Folder>& folder) {
+  std::error_code error;
+  require<CheckpointError>(is_directory(path, error), "there is no checkpoint at ", path.native());
+  folder.emplace(path, Folder::Use::reading).lock();
+}
+
+Extras extras_of(const std::filesystem::path& folder, const Save& save) {
+  const Json tensors = save.record["tensors"];
+  return {save.record["note"].as<std::string>(), tensors ? read_dense(folder, tensors) : decltype(Extras::tensors)()};
+}
+
 /// Loads beside what the tables hold, which they give up only when all ranks have everything.
 void restore(const std::filesystem::path& path, const Company& company, std::optional<int64_t> step,
              FunctionRef<Options(const Parts&, const Save&)> choose_options, FunctionRef<void(const Save&)> also) {
@@ -136,8 +147,7 @@ void restore(const std::filesystem::path& path, const Company& company, std::opt
   std::vector<std::unique_ptr<Shard>> shards;
   std::string description = "load";
   const auto read = [&] {
-    require<CheckpointError>(access(path.c_str(), F_OK) == 0, "there is no checkpoint at ", path.native());
-    folder.emplace(path, Folder::Use::reading).lock();
+    hold_for_reading(path, folder);
     chain = choose_saves(path, step);
     description += concat(" of save ", chain[0].file);
     for (const Parts* table : company.tables) {
@@ -252,11 +262,16 @@ Extras load(const std::filesystem::path& folder, std::span<Table* const> tables,
   };
   Extras extras;
   restore(folder, company, step, choose_options, [&](const Save& save) {
-    extras.note = save.record["note"].as<std::string>();
-    if (save.record["tensors"]) extras.tensors = read_dense(folder, save.record["tensors"]);
+    extras = extras_of(folder, save);
     if (check) check(extras);
   });
   return extras;
+}
+
+Extras load_extras(const std::filesystem::path& folder, std::optional<int64_t> step) {
+  std::optional<Folder> held;
+  hold_for_reading(folder, held);
+  return extras_of(folder, choose_saves(folder, step)[0]);
 }
 
 Table Table::load(const std::filesystem::path& folder, const Placement& placement, const LoadOptions& options) {

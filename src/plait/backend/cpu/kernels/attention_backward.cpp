@@ -4,11 +4,14 @@
 //
 // dK and dV are summed transposed, since dS and P then go into panels as they lie.
 //
+// HSTU's differ only in how P and dS come from S and dO·Vᵀ.
+//
 // Each sum has one owner and a fixed order. A task with a whole head computes all three. When heads are too few for the
 // threads, some tasks own spans of dK and dV and others blocks of dQ, which recomputes dS but gives the same bits.
 
 #include <vector>
 
+#include "plait/backend/cpu/kernels/hstu_rules.h"
 #include "plait/backend/cpu/kernels/kernels.h"
 #include "plait/backend/cpu/kernels/score_rules.h"
 #include "plait/backend/cpu/kernels/strided_sources.h"
@@ -28,6 +31,7 @@ struct Region {
   bool dq = false;
   bool dkv = false;
   bool dbias = false;
+  RelativeSums* relative = nullptr;
 };
 
 thread_local Buffer sweep_memory;
@@ -66,12 +70,16 @@ class Sweep {
   }
 
   void run() {
-    compute_deltas();
+    if (args_.hstu == nullptr) compute_deltas();
     for (int64_t span = region_.spans.begin; span < region_.spans.end; ++span) {
       first_page_ = span * kSpanPages;
       const Interval pages = visible_pages(region_.heads, region_.queries);
       pack_span(pages);
-      if (region_.dkv) std::fill_n(dk_, (key_width_ + value_width_) * kSpanTokens, 0.0F);
+      if (region_.dkv) {
+        const int64_t keys = std::min(kSpanTokens, round_up(sequence_.keys.size(), kPageTokens) - span * kSpanTokens);
+        std::fill_n(dk_, call_.k.values.width() * keys, 0.0F);
+        std::fill_n(dv_, call_.v.values.width() * keys, 0.0F);
+      }
       for (int64_t head = region_.heads.begin; head < region_.heads.end && !pages.empty(); ++head) {
         for (int64_t first = region_.queries.begin; first < region_.queries.end; first += kQueries) {
           visit_block(head, {first, std::min(first + kQueries, region_.queries.end)});
@@ -138,8 +146,8 @@ class Sweep {
   }
 
   void pack_span(Interval pages) {
-    const KeySource keys(args_, call_.k_prefix, call_.k, region_.batch, kv_head_);
-    const KeySource values(args_, call_.v_prefix, call_.v, region_.batch, kv_head_);
+    const KeySource keys(args_, KeySource::Part::keys, region_.batch, kv_head_);
+    const KeySource values(args_, KeySource::Part::values, region_.batch, kv_head_);
     const auto nothing = [](int64_t, int64_t) {};
     PageCopy copy;
     for (int64_t page = pages.begin; page < pages.end; ++page) {
@@ -174,7 +182,7 @@ class Sweep {
     }
     if (!region_.dkv) return;
     empty_rows_.clear();
-    for (int64_t i = 0; i < queries.size(); ++i) {
+    for (int64_t i = 0; args_.hstu == nullptr && i < queries.size(); ++i) {
       if (at_query(call_.lse, head, queries.begin + i) == -kInfinity) empty_rows_.push_back(i);
     }
     add_transposed(dk_, call_.q, head, queries, dscores_, pages);
@@ -217,6 +225,8 @@ class Sweep {
 
   /// From q·k and dO·v to P∘Z and dS, in place.
   void differentiate(int64_t head, int64_t query, Interval keys, float* weights, float* dscores) const {
+    if (args_.hstu != nullptr)
+      return HstuRow(args_, region_.batch, head, query, keys).differentiate(weights, dscores, region_.relative);
     const float scale = rules_.modify(head, query, weights, keys);
     const float lse = at_query(call_.lse, head, query);
     const float delta = deltas_[number(head, query)];
@@ -350,7 +360,7 @@ class Sweep {
   Block* weights_ = nullptr;  // And of the current block of queries, as is the next.
   Block* dscores_ = nullptr;
   float* dk_ = nullptr;
-  float* dv_ = nullptr;  // Follows dk_.
+  float* dv_ = nullptr;
 };
 
 Region whole_head(const StridedAttentionArgs& args, int64_t batch, Interval heads) {
@@ -358,11 +368,11 @@ Region whole_head(const StridedAttentionArgs& args, int64_t batch, Interval head
   return {batch, heads, {0, sequence.queries.size()}, {0, ceil_div(sequence.keys.size(), kSpanTokens)}};
 }
 
-std::vector<Region> divide(const StridedAttentionArgs& args) {
+std::vector<Region> divide(const StridedAttentionArgs& args, bool keep_heads_whole) {
   const int64_t kv_heads = args.call.k.values.shape[2];
   const int64_t count = std::ssize(args.sequences) * kv_heads;
   // Apart, the three gradients take seven products rather than five.
-  const bool apart = 7 * count < 5 * round_up(count, thread_count());
+  const bool apart = !keep_heads_whole && 7 * count < 5 * round_up(count, thread_count());
   std::vector<Region> regions;
   for (int64_t index = 0; index < count; ++index) {
     Region whole = whole_head(args, index / kv_heads, share(args.call.q.values.shape[2], kv_heads, index % kv_heads));
@@ -413,11 +423,17 @@ void sum_dbias(const StridedAttentionArgs& args, const ops::AttentionGradients& 
 }  // namespace
 
 void strided_attention_backward(const StridedAttentionArgs& args, const ops::AttentionGradients& gradients) {
-  const std::vector<Region> regions = divide(args);
+  // A sum for each head, rather than for each thread's share, keeps the threads out of the bits.
+  const bool relative =
+      args.hstu != nullptr && (args.hstu->dposition_bias != nullptr || args.hstu->dtime_bias != nullptr);
+  std::vector<Region> regions = divide(args, /*keep_heads_whole=*/relative);
+  std::vector<RelativeSums> sums(relative ? regions.size() : 0);
+  for (size_t i = 0; i < sums.size(); ++i) regions[i].relative = &sums[i];
   visit_working_format(args.call.q.values.dtype, [&]<class Format>(Format) {
     parallel_for(std::ssize(regions), [&](int64_t index) { Sweep<Format>(args, gradients, regions[index]).run(); });
     if (gradients.dbias.size() > 0) sum_dbias<Format>(args, gradients);
   });
+  if (relative) write_relative_gradients(args, sums);
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -44,7 +44,8 @@ class ScoreRules {
       : call_(args.call),
         sequence_(args.sequences[batch]),
         batch_(batch),
-        keys_(call_.k_prefix.values.shape[1] + sequence_.keys.size()),
+        keys_(call_.k_prefix.values.shape[1] + sequence_.keys.size() + sequence_.tail.size()),
+        group_size_(args.hstu != nullptr ? args.hstu->group_size : 0),
         scale_(args.scale) {}
 
   Interval live(Interval queries) const { return overlap(queries, {0, sequence_.queries.size()}); }
@@ -54,11 +55,18 @@ class ScoreRules {
     queries = live(queries);
     if (queries.empty()) return {};
     const Interval window = windows(queries);
+    if (sequence_.context > 0 && sequence_.first_position + queries.begin < sequence_.context)
+      return {0, std::max(window.end, sequence_.history)};
     return sequence_.prefix > 0 ? Interval{0, std::min(keys_, std::max(sequence_.prefix, window.end))} : window;
   }
 
   /// `pages`, less those at either end that these queries do not see.
   Interval narrow(Interval heads, Interval queries, Interval pages) const {
+    if (const Interval hidden = sequence_.other_groups(queries.begin, group_size_); !hidden.empty()) {
+      const Interval whole{ceil_div(hidden.begin, kPageTokens), hidden.end / kPageTokens};
+      if (whole.begin <= pages.begin) pages.begin = std::max(pages.begin, whole.end);
+      if (whole.end >= pages.end) pages.end = std::min(pages.end, whole.begin);
+    }
     if (!call_.mask && sequence_.prefix == 0) return pages;
     queries = live(queries);
     while (!pages.empty() && is_hidden(heads, queries, pages.begin)) ++pages.begin;
@@ -139,6 +147,7 @@ class ScoreRules {
   StridedSequence sequence_;
   int64_t batch_;
   int64_t keys_;
+  int64_t group_size_;
   float scale_;
 };
 

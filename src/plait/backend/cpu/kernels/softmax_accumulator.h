@@ -46,6 +46,13 @@ class SoftmaxAccumulator {
     mass() = sum_lanes(masses);
   }
 
+  /// The same for weights that need no softmax. With equal peaks, folding then just adds.
+  template <class Use>
+  void take_weights(const float* weights, int64_t blocks, const Use& use) const {
+    for (int64_t block = 0; block < blocks; ++block) use(block, load<DenseInput>(weights + block * kBlock));
+    take_as_mean(0);
+  }
+
   /// Takes in the keys that `next` has seen.
   void fold(const SoftmaxAccumulator& next) const {
     if (next.mass() == 0) return;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "plait/backend/cpu/kernels/for_rows.h"
+#include "plait/backend/cpu/kernels/hstu_rules.h"
 #include "plait/backend/cpu/kernels/kernels.h"
 #include "plait/backend/cpu/kernels/score_rules.h"
 #include "plait/backend/cpu/kernels/strided_sources.h"
@@ -19,8 +20,8 @@ class StridedTiles {
 
   /// Tiles that share a loader find the pages of a span still packed. A lone tile keeps just one, in L1.
   StridedTiles(const StridedAttentionArgs& args, int64_t batch, int64_t head, bool shared)
-      : keys_(args, args.call.k_prefix, args.call.k, batch, head),
-        values_(args, args.call.v_prefix, args.call.v, batch, head),
+      : keys_(args, KeySource::Part::keys, batch, head),
+        values_(args, KeySource::Part::values, batch, head),
         slot_mask_(shared ? kSpanPages - 1 : 0),
         key_blocks_(round_up(args.call.k.values.width(), kBlock) / kPanel),
         value_blocks_(round_up(args.call.v.values.width(), kBlock) / kPanel),
@@ -118,8 +119,12 @@ class StridedHead {
   template <class Use>
   void weigh(int64_t row, float* scores, Interval keys, const SoftmaxAccumulator& accumulator, const Use& use) const {
     const int64_t query = place(row) - sequence_.queries.begin;
-    const float scale = rules_.modify(head(row), query, scores, keys);
     const int64_t pages = keys.size() / kPageTokens;
+    if (args_.hstu != nullptr) {
+      HstuRow(args_, batch_, head(row), query, keys).weigh(scores);
+      return accumulator.take_weights(scores, pages, use);
+    }
+    const float scale = rules_.modify(head(row), query, scores, keys);
     const bool drops = Dropout::applies(call_) && !rules_.live({query, query + 1}).empty();
     if (!drops && !call_.p_scale) return accumulator.weigh(scores, pages, scale, use);
 
@@ -135,6 +140,7 @@ class StridedHead {
   }
 
   void write(int64_t row, const SoftmaxAccumulator& total) const {
+    if (args_.hstu != nullptr) total.take_as_mean(0);
     const Row scale = row_of(call_.quant.scale, head(row));
     const Row offset = row_of(call_.quant.offset, head(row));
     write_row(row_of(call_.out, batch_, place(row), head(row)),

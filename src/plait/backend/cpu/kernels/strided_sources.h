@@ -70,15 +70,18 @@ class GatheredRows {
   std::array<Origin, kBlock> origins_;
 };
 
-/// The keys, or the values, that one head of one sequence reads: the shared ones, and then its own.
+/// The keys, or the values, that one head of one sequence reads: the shared ones, its own, and then any tail.
 class KeySource {
  public:
-  KeySource(const StridedAttentionArgs& args, const ops::Quantized& shared, const ops::Quantized& own, int64_t batch,
-            int64_t head)
-      : shared_(shared),
-        own_(own),
+  enum class Part : uint8_t { keys, values };
+
+  KeySource(const StridedAttentionArgs& args, Part part, int64_t batch, int64_t head)
+      : shared_(part == Part::keys ? args.call.k_prefix : args.call.v_prefix),
+        own_(part == Part::keys ? args.call.k : args.call.v),
+        tail_(part == Part::keys ? args.k_tail : args.v_tail),
         table_(args.call.block_table),
         places_(args.sequences[batch].keys),
+        tail_places_(args.sequences[batch].tail),
         batch_(batch),
         head_(head) {}
 
@@ -86,6 +89,9 @@ class KeySource {
     GatheredRows rows(own_);
     const int64_t shared = shared_.values.shape[1];
     const Interval keys = overlap(keys_of({page, page + 1}), {0, shared + places_.size()});
+    const Interval tail =
+        overlap(keys_of({page, page + 1}) + (tail_places_.begin - shared - places_.size()), tail_places_);
+    if (!tail.empty()) rows.dense = rows.dense && is_dense(tail_);
     int64_t key = keys.begin;
     if (key < shared) rows.dense = rows.dense && is_dense(shared_);
     for (; key < std::min(shared, keys.end); ++key) rows.add(shared_, 0, key, head_);
@@ -98,14 +104,17 @@ class KeySource {
       rows.add(own_, outer, place % page_size, head_, count);
       key += count;
     }
+    if (!tail.empty()) rows.add(tail_, batch_, tail.begin, head_, tail.size());
     return rows;
   }
 
  private:
   const ops::Quantized& shared_;
   const ops::Quantized& own_;
+  const ops::Quantized& tail_;
   const TensorView& table_;
   Interval places_;
+  Interval tail_places_;
   int64_t batch_;
   int64_t head_;
 };
