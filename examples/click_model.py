@@ -4,7 +4,7 @@
     torchrun --standalone --nproc-per-node 2 examples/click_model.py day_0.gz --out run
 
 A line has a label, 13 counts and 26 hexadecimal categories, with tabs or commas between. All but the label may be
-empty. Run it again, on any number of ranks, and it goes on from its last checkpoint.
+empty. Run it again, on any number of ranks, and it goes on from its last checkpoint, with the rates that it had.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from plait.tables import RowwiseAdagrad, Storage, Table
 
 COUNTS = 13
 FEATURES = [f"C{number}" for number in range(1, 27)]
+HEADER = ["LABEL", *(f"I{number}" for number in range(1, COUNTS + 1)), *FEATURES]
 DIM = 16
 MISSING = -1
 
@@ -65,16 +66,18 @@ class Batch:
 
 def read_lines(paths: list[Path]) -> Iterator[Line]:
     for path in paths:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(
+            path, "rt", encoding="utf-8-sig", errors="replace"
+        ) as file:
             for number, text in enumerate(file, 1):
                 fields = [field.strip() for field in next(csv.reader([text], delimiter="\t" if "\t" in text else ","))]
-                if any(fields) and fields[0].lower() != "label":
+                if any(fields) and [field.upper() for field in fields] != HEADER:
                     yield f"{path}, line {number}", fields
 
 
 def parse(where: str, fields: list[str]) -> tuple[float, list[float], list[int]]:
     try:
-        if len(fields) != 1 + COUNTS + len(FEATURES) or float(fields[0]) not in (0, 1):
+        if len(fields) != 1 + COUNTS + len(FEATURES) or fields[0] not in ("0", "1", "0.0", "1.0"):
             raise ValueError(
                 f"expected a label of 0 or 1 and 39 features, got {fields[0][:20]!r} and {len(fields) - 1}"
             )
@@ -131,8 +134,11 @@ def train(options: argparse.Namespace, comm: plait.comm.Communicator) -> None:
     stateful: list[torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler] = [*optimizers, *schedules]
 
     checkpoint, step, examples = options.out / "checkpoint", 0, 0
+    names = [path.name for path in options.files]
     if (checkpoint / "manifest.json").exists():
-        step, examples, states = plait.nn.load(checkpoint, model)
+        step, examples, earlier, states = plait.nn.load(checkpoint, model)
+        if names[: len(earlier)] != earlier:
+            raise ValueError(f"{options.out} has trained on {earlier}; name those files first, or another --out")
         for each, state in zip(stateful, states, strict=True):
             each.load_state_dict(state)
     wrapped = torch.nn.parallel.DistributedDataParallel(model) if comm.size > 1 else model
@@ -149,17 +155,20 @@ def train(options: argparse.Namespace, comm: plait.comm.Communicator) -> None:
         (loss * comm.size / batch.size).backward()
         for each in stateful:
             each.step()
-        model.zero_grad()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         step, examples = step + 1, examples + batch.size
         totals += torch.tensor([loss.item(), len(logits)])
         if step % options.save_every == 0 or not coming:
-            extra = step, examples, [each.state_dict() for each in stateful]
+            extra = step, examples, names, [each.state_dict() for each in stateful]
             plait.nn.save(checkpoint, model, extra, incremental=step % (10 * options.save_every) != 0)
             comm.all_reduce(totals)
             if comm.rank == 0:
                 rows = sum(map(len, model.embeddings.tables.values()))
                 print(f"step {step} loss {totals[0] / totals[1]:.4f} rows {rows}", flush=True)
             totals.zero_()
+    if comm.rank == 0:
+        print(f"{examples} examples have been learned from", file=sys.stderr)
 
 
 def main() -> None:

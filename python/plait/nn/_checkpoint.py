@@ -17,11 +17,16 @@ from plait.tables._table import Folder
 
 
 def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """So that the weights have the same names with or without DDP and `torch.compile`."""
+    """So that the weights have the same names with or without DDP."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     compiled = getattr(model, "_orig_mod", None)
     return model if compiled is None else _unwrapped(compiled)
+
+
+def _plain(name: str) -> str:
+    """Without what `torch.compile` adds to the names within a module."""
+    return name.replace("_orig_mod.", "")
 
 
 def _dense_state(model: torch.nn.Module) -> dict[str, Any]:
@@ -39,7 +44,10 @@ def save(folder: Folder, model: torch.nn.Module, extra: Any = None, *, increment
     tables = tables_of(model)
     tensors: Tensors = {}
     dense = _dense_state(_unwrapped(model))
-    note = {"model": flatten(dense, tensors, "model"), "extra": flatten(extra, tensors, "extra")}
+    note = {
+        "model": flatten({_plain(name): dense[name] for name in dense}, tensors, "model"),
+        "extra": flatten(extra, tensors, "extra"),
+    }
     note["versions"] = getattr(dense, "_metadata", {})
     _native.save_tables(os.fspath(folder), [table._native for table in tables], json.dumps(note), tensors, incremental)
 
@@ -56,9 +64,10 @@ def read_extra(folder: Folder) -> Any:
 
 
 def _check_fit(saved: dict[str, Any], present: dict[str, Any]) -> None:
-    if saved.keys() != present.keys():
-        lacking, unknown = sorted(present.keys() - saved.keys()), sorted(saved.keys() - present.keys())
-        raise _native.CheckpointError(f"load: the checkpoint lacks the weights {lacking}, and the model {unknown}")
+    if lacking := sorted(present.keys() - saved.keys()):
+        raise _native.CheckpointError(f"load: the checkpoint lacks the weights {lacking}")
+    if unknown := sorted(saved.keys() - present.keys()):
+        raise _native.CheckpointError(f"load: the checkpoint has weights that the model lacks: {unknown}")
     for name, value in present.items():
         if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
             shape = [*getattr(saved[name], "shape", ())]
@@ -80,7 +89,8 @@ def load(folder: Folder, model: torch.nn.Module, *, step: int | None = None) -> 
     def take_extras(text: str, tensors: Tensors) -> None:
         nonlocal extra
         note = _note_of(text)
-        dense.update(rebuild(note["model"], tensors))
+        own_names = {_plain(name): name for name in present}
+        dense.update({own_names.get(name, name): value for name, value in rebuild(note["model"], tensors).items()})
         vars(dense)["_metadata"] = note["versions"]
         extra = rebuild(note["extra"], tensors)
         _check_fit(dense, present)

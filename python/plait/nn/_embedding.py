@@ -26,7 +26,7 @@ class Embedding(TableModule):
 
 
 class EmbeddingBag(TableModule):
-    """The sum or mean of each bag's rows. The arguments are those of `torch.nn.EmbeddingBag`."""
+    """The sum or mean of each bag's rows. Its inputs are those of `torch.nn.EmbeddingBag`."""
 
     def __init__(self, table: Table, *, mode: Mode = "sum", include_last_offset: bool = False) -> None:
         super().__init__({"": table})

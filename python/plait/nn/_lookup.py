@@ -28,9 +28,7 @@ def proxy_of(table: Table) -> Tensor:
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, proxy: Tensor | None, weights: Tensor | None, table: Table, bags: Bags, train: bool, timestamps: Any
-    ) -> Any:
+    def forward(ctx: Any, proxy: Tensor | None, table: Table, bags: Bags, train: bool, timestamps: Any) -> Any:
         rows, ctx.found = table._forward(bags, train=train, timestamps=timestamps)
         ctx.table, ctx.bags = table, bags
         # Only so that autograd notices if they are changed in place.
@@ -39,26 +37,45 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         _ = ctx.saved_tensors
-        table, bags = ctx.table, ctx.bags
-        if ctx.needs_input_grad[0]:
-            table._backward(bags, grad, ctx.found)
-            proxy_of(table).grad = grad.new_full((), math.nan if table._spoiled else 1)
-        weights_grad = None
-        if ctx.needs_input_grad[1]:
-            lengths = torch.as_tensor(bags.arguments["offsets"]).diff()
-            rows = table.lookup(bags.arguments["ids"], train=False)
-            weights_grad = (
-                (rows * grad.reshape(-1, table.dim).repeat_interleave(lengths, 0)).sum(1).view(bags.ids.shape)
-            )
-        return None, weights_grad, None, None, None, None
+        ctx.table._backward(ctx.bags, grad, ctx.found)
+        proxy_of(ctx.table).grad = grad.new_full((), math.nan if ctx.table._spoiled else 1)
+        return (None,) * 5
+
+
+class _LearnedWeights(torch.autograd.Function):
+    """A step of its own, so that asking for the weights' gradient alone leaves the table's as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, pooled: Tensor, weights: Tensor, table: Table, bags: Bags) -> Tensor:
+        ctx.table, ctx.bags = table, bags
+        return pooled.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        arguments = ctx.bags.arguments
+        rows = ctx.table.lookup(arguments["ids"], train=False)
+        grads = grad.reshape(-1, ctx.table.dim).repeat_interleave(torch.as_tensor(arguments["offsets"]).diff(), 0)
+        return grad, (rows * grads).sum(1).view(ctx.bags.ids.shape), None, None
+
+
+def _require_comm_inside_ddp(table: Table) -> None:
+    ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    if ddp is not None and table._comm is None and ddp.process_group.size() > 1:
+        raise ValueError(
+            f"table {table.name!r} has no comm, so inside DDP each rank would train a copy of its own;"
+            " make it with comm=plait.comm.from_torch()"
+        )
 
 
 def look_up(table: Table, bags: Bags, weights: Tensor | None, timestamps: Any, *, train: bool, learns: bool) -> Tensor:
+    if learns:
+        _require_comm_inside_ddp(table)
     # Activation checkpointing runs the forward pass again, inside the backward one.
-    is_repeat = torch._C._current_graph_task_id() != -1
-    rows: Tensor = _Lookup.apply(  # type: ignore[no-untyped-call]
-        proxy_of(table) if learns else None, weights, table, bags, train and not is_repeat, timestamps
-    )
+    counts = train and torch._C._current_graph_task_id() == -1
+    rows: Tensor = _Lookup.apply(proxy_of(table) if learns else None, table, bags, counts, timestamps)  # type: ignore[no-untyped-call]
+    if weights is not None and weights.requires_grad:
+        rows = _LearnedWeights.apply(rows, weights, table, bags)  # type: ignore[no-untyped-call]
     return rows

@@ -66,7 +66,7 @@ class TableModule(torch.nn.Module):
         if _DENSE_ONLY.get():
             return {}
         for table in self._tables.values():
-            if table._storage._has_disk or (table._comm and table._comm.size > 1):
+            if not table._fits_in_framework_files:
                 raise plait.Error(
                     f"a state_dict cannot hold table {table.name!r}, which has a disk or several ranks;"
                     " use plait.nn.save and plait.nn.load"
@@ -86,11 +86,8 @@ class TableModule(torch.nn.Module):
             ids, rows = others.pop(f"{key}ids", None), others.pop(f"{key}rows", None)
             if ids is None or rows is None:
                 missing += [f"{key}ids", f"{key}rows"]
-                continue
-            table.assign(ids, rows)  # If they are not valid, this fails while the table still has its rows.
-            if len(table) > len(ids):
-                table._native.clear()
-                table.assign(ids, rows)
+            else:
+                table._replace(ids, rows)
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, *more)
 
 

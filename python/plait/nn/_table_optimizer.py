@@ -1,5 +1,6 @@
 """Tables behind PyTorch's optimizer interface."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -27,12 +28,27 @@ class _Group(dict[str, Any]):
             self.table.lr = value
         super().__setitem__(key, value)
 
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def update(self, *others: Any, **values: Any) -> None:
+        for key, value in dict(*others, **values).items():
+            self[key] = value
+
 
 class TableOptimizer(torch.optim.Optimizer):
     """Steps each of a model's tables, with the optimizer that the table has. There is a group for each."""
 
+    # GradScaler then calls `step` even after an overflow, whose gradients have to be dropped.
+    _step_supports_amp_scaling = True
+
     def __init__(self, model: torch.nn.Module) -> None:
         self._tables = tables_of(model)
+        self._stepped = 0
+        if len({table.name for table in self._tables}) < len(self._tables):
+            warnings.warn(
+                "give the tables different names: first values depend on them, and saving needs them", stacklevel=2
+            )
         groups = [
             _Group(table, {"params": [proxy_of(table)], "lr": table.lr, "name": table.name}) for table in self._tables
         ]
@@ -45,18 +61,34 @@ class TableOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if spoiled := next((table for table in self._tables if table._spoiled), None):
+        if getattr(self, "found_inf", False):
+            self.zero_grad()
+        elif spoiled := next((table for table in self._tables if table._spoiled), None):
             try:
                 spoiled.step()
             finally:
                 self.zero_grad()
-        for table in self._tables:
-            proxy = proxy_of(table)
-            table._step(1 if proxy.grad is None else proxy.grad.item())
-            proxy.grad = None
+        else:
+            self._step_tables(float(getattr(self, "grad_scale", None) or 1))
         return loss
 
+    def _step_tables(self, loss_scale: float) -> None:
+        while self._stepped < len(self._tables):
+            table = self._tables[self._stepped]
+            proxy = proxy_of(table)
+            try:
+                table._step(1 if proxy.grad is None else proxy.grad.item() / loss_scale)
+            except Exception as error:
+                error.add_note(
+                    f"That is table {table.name!r}. Another step goes on from it, unless zero_grad comes first."
+                )
+                raise
+            proxy.grad = None
+            self._stepped += 1
+        self._stepped = 0
+
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._stepped = 0
         for table in self._tables:
             table.zero_grad()
             proxy_of(table).grad = None

@@ -70,6 +70,14 @@ class Bags:
     def for_each_id(self, values: Array) -> Array:
         return values.reshape(-1) if values is not None and values.shape == self.ids.shape else values
 
+    def times(self, timestamps: Array) -> Array:
+        """One that lacks the last axes of the ids holds for all ids along those."""
+        times = as_array(timestamps, "int64")
+        if times is None or times.shape != self.ids.shape[: times.ndim]:
+            return times
+        repeats = math.prod(self.ids.shape[times.ndim :])
+        return (times.repeat_interleave if is_tensor(times) else times.repeat)(repeats).reshape(-1)
+
     def for_each_bag(self, rows: Array, dim: int) -> Array:
         rows = as_array(rows, "float32")
         if rows is not None and rows.shape == (*self.shape, dim):

@@ -9,8 +9,9 @@ from plait import _native
 from plait._sizes import parse_size
 from plait.comm import Communicator
 from plait.comm._arrays import Array, is_tensor, threads_for, to_dlpack
-from plait.tables._arrays import Bags, Mode, as_array, empty_like, like_callers
+from plait.tables._arrays import Bags, Mode, empty_like, like_callers
 from plait.tables._options import (
+    SGD,
     Adagrad,
     Eviction,
     Initializer,
@@ -219,17 +220,14 @@ class Table:
         """The f32 rows of `ids`, with their shape plus `dim`. Training counts the ids and makes rows for them.
 
         `mode` pools the last axis of `ids` by "sum" or "mean". With `offsets`, B + 1 of them, the B bags are ranges of
-        flat ids instead, and are summed by default. `timestamps` are one for each id, or one for all.
+        flat ids instead, and are summed by default. `timestamps` have the shape of `ids`, or only its first axes.
         """
         bags = Bags(ids, offsets=offsets, mode=mode, weights=weights)
         return like_callers(self._lookup(bags, train=train, timestamps=timestamps), ids)
 
     def _lookup(self, bags: Bags, *, train: bool, timestamps: Array, found: Array = None) -> Array:
         out = empty_like(bags.ids, (*bags.shape, self._dim), "float32")
-        times = as_array(timestamps, "int64")
-        if times is not None and times.ndim == 0:
-            times = times.reshape(1).repeat(len(bags.arguments["ids"]))
-        call = {"out": out.reshape(-1, self._dim), "train": bool(train), "timestamps": bags.for_each_id(times)}
+        call = {"out": out.reshape(-1, self._dim), "train": bool(train), "timestamps": bags.times(timestamps)}
         self._native.lookup(bags.arguments | call | {"found": found}, to_dlpack, self._threads_for(bags.ids))
         return out
 
@@ -284,6 +282,16 @@ class Table:
         bags = Bags(ids)
         call = {"rows": bags.for_each_bag(rows, self._dim)}
         self._native.assign(bags.arguments | call, to_dlpack, self._threads_for(bags.ids))
+
+    @property
+    def _fits_in_framework_files(self) -> bool:
+        return not self._storage._has_disk and (self._comm is None or self._comm.size == 1)
+
+    def _replace(self, ids: Array, rows: Array) -> None:
+        """With what a framework's file holds, which is no optimizer state."""
+        Table(self._dim, optimizer=SGD()).assign(ids, rows)  # If they are not valid, this table keeps its rows.
+        self._native.clear()
+        self.assign(ids, rows)
 
     def export(self) -> tuple[Array, Array]:
         """All ids, ascending, and their rows, as NumPy arrays. Every rank gets those of all."""

@@ -1,6 +1,7 @@
 """A table as a Keras layer."""
 
-from typing import Any, NoReturn
+import warnings
+from typing import Any
 from weakref import WeakSet
 
 import keras
@@ -40,6 +41,8 @@ class Embedding(keras.layers.Layer):
         if not isinstance(table, Table):
             raise TypeError(f"Embedding takes a plait.tables.Table, got {table!r}")
         super().__init__(autocast=False, **options)
+        if "float16" in (self.compute_dtype, keras.config.dtype_policy().compute_dtype):
+            raise ValueError("Keras scales a float16 model's loss, which the table cannot undo; use mixed_bfloat16")
         self.table = table
         self.supports_jit = False
         self._placeholder = self.add_weight(
@@ -86,5 +89,17 @@ class Embedding(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "table": self.table}
 
-    def save_own_variables(self, store: Any) -> NoReturn:
-        raise TypeError(f"Keras' files cannot hold the rows of {self.name}; use table.save, and model.get_weights")
+    def save_own_variables(self, store: Any) -> None:
+        if self.table._fits_in_framework_files:
+            store["ids"], store["rows"] = self.table.export()
+        else:  # Keras has replaced the file by now, so raising would lose the dense weights too.
+            warnings.warn(
+                f"the file lacks the rows of {self.table!r}, which has a disk or several ranks; use its save",
+                stacklevel=2,
+            )
+
+    def load_own_variables(self, store: Any) -> None:
+        if "ids" in store and self.table._fits_in_framework_files:
+            self.table._replace(store["ids"][...], store["rows"][...])
+        else:
+            warnings.warn(f"the rows of {self.table!r} were not loaded; use Table.load", stacklevel=2)

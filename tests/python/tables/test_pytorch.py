@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import plait
 from comm.ranks import on_threads
 from plait import nn
-from plait.tables import SGD, Adagrad, Adam, NonFiniteGradient, Storage, Table
+from plait.tables import FTRL, SGD, Adagrad, Adam, NonFiniteGradient, Storage, Table
 
 
 def with_dense_copy(table, rows=30):
@@ -40,6 +40,7 @@ def test_a_bag_matches_pytorchs_with_learned_weights_and_a_schedule():
         theirs = torch.nn.functional.embedding_bag(ids, weight, offsets, mode="sum", per_sample_weights=weights)
         gradients = []
         for pooled in (ours, theirs):
+            torch.autograd.grad(pooled.sum(), weights, retain_graph=True)
             pooled.square().sum().backward()
             gradients.append(weights.grad)
             weights.grad = None
@@ -105,13 +106,15 @@ def test_a_lookup_before_admission_gives_no_gradient():
     on_threads(2, run)
 
 
-def test_a_loss_scaler_unscales_and_skips():
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_a_loss_scaler_unscales_and_skips(unscales_first):
     table, weight = with_dense_copy(Table(4, optimizer=SGD(1)))
     module = nn.Embedding(table)
     optimizer, scaler = nn.TableOptimizer(module), torch.amp.GradScaler("cpu", init_scale=1024)
     for factor in (1, float("inf"), 1):
-        optimizer.zero_grad()
         scaler.scale(factor * module(torch.arange(30)).sum()).backward()
+        if unscales_first:
+            scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()
     assert scaler.get_scale() == 512 and table.steps == 2
@@ -127,6 +130,26 @@ def test_without_a_scaler_a_bad_gradient_stops_every_table():
         optimizer.step()
     optimizer.step()
     assert_close([module(ids) for module in model], before, rtol=0, atol=0)
+
+
+def test_a_failed_step_goes_on_from_its_table():
+    model = torch.nn.ModuleList(
+        nn.Embedding(Table(2, name=name, optimizer=rule)) for name, rule in [("a", SGD(1)), ("b", FTRL(0))]
+    )
+    optimizer = nn.TableOptimizer(model)
+    sum(module(torch.tensor(1)).sum() for module in model).backward()
+    with pytest.raises(ValueError, match="FTRL divides by lr"):
+        optimizer.step()
+    optimizer.param_groups[1].update(lr=0.5)
+    optimizer.step()
+    assert [module.table.steps for module in model] == [1, 1] and model[1].table.lr == 0.5
+
+
+def test_inside_ddp_a_table_needs_a_communicator(monkeypatch):
+    ddp = SimpleNamespace(process_group=SimpleNamespace(size=lambda: 2))
+    monkeypatch.setattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", ddp)
+    with pytest.raises(ValueError, match="has no comm"):
+        nn.Embedding(Table(2))(torch.tensor(1))
 
 
 def test_ids_changed_before_the_backward_pass_are_noticed():
@@ -178,12 +201,14 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_model_alone(tmp_path):
         with pytest.raises(plait.CheckpointError, match=message):
             nn.load(tmp_path, model)
         assert_close(model.eval()(torch.tensor([[1, 2]])), before)
+    with pytest.raises(plait.CheckpointError, match="weights or other extras, which would be lost"):
+        small_model()[0].table.save(tmp_path)
     with pytest.raises(TypeError, match=r"extra\.0\.when is a range"):
         nn.save(tmp_path, small_model(), [{"when": range(3)}])
 
 
 def test_a_state_dict_holds_the_rows_or_says_that_it_cannot(tmp_path):
-    source, target = small_model(seed=1), small_model()
+    source, target = small_model(seed=1), small_model(storage=Storage(memory=2 * 48))
     expected = source(torch.tensor([[1, 2]]))
     target(torch.tensor([[2, 3]]))
     target.load_state_dict(source.state_dict())

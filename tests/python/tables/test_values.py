@@ -105,3 +105,11 @@ def test_results_are_of_the_kind_given():
     column = np.array([(1, 2), (3, 4)], dtype=[("flag", "u1"), ("id", "i8")])["id"]
     assert np.array_equal(table.lookup(column), table.lookup(torch.arange(6)[2::2]).numpy())
     assert np.array_equal(table.lookup([1], offsets=[0, 0, 1, 1])[[0, 2]], np.zeros((2, 4)))
+
+
+def test_a_timestamp_may_hold_for_several_ids():
+    table = Table(1, evict=t.ByTime(10, every=1))
+    table.lookup(torch.arange(6).view(3, 2), timestamps=torch.tensor([1, 5, 0]), mode="sum")
+    table.lookup([7, 8], timestamps=11)
+    table.step()
+    assert table.export()[0].tolist() == [2, 3, 7, 8]

@@ -68,7 +68,12 @@ if __name__ == "__main__":
         alone = comm.split(comm.rank)
         if comm.rank == 0:
             model = check_fit_matches_one_process_of_plain_keras(alone)
-            with pytest.raises(TypeError, match=r"use table\.save"):
-                model.save_weights("model.weights.h5")
+            model.save_weights("model.weights.h5")
+            table = Table(4)
+            fresh = two_lookups(Embedding(table), Embedding(table))
+            fresh.load_weights("model.weights.h5")
+            assert_allclose(fresh(IDS), model(IDS))
+            with pytest.raises(ValueError, match="float16"):
+                Embedding(table, dtype="mixed_float16")
         else:
             check_ftrl_under_tf_function()

@@ -84,7 +84,8 @@ Progress progress_from(const Json& json) {
 }
 
 /// The saves that a new one builds on: none, if it is to be full.
-std::vector<Save> find_parents(const std::filesystem::path& folder, const Company& company, bool incremental) {
+std::vector<Save> find_parents(const std::filesystem::path& folder, const Company& company, const Extras& extras,
+                               bool incremental) {
   if (!has_manifest(folder)) return {};
   try {
     read_manifest(folder);
@@ -104,6 +105,10 @@ std::vector<Save> find_parents(const std::filesystem::path& folder, const Compan
                              " holds table \"", name,
                              "\", which would be lost. Save them together, or use another folder");
   }
+  const bool had_extras = chain[0].record["tensors"] || !chain[0].record["note"].as<std::string>().empty();
+  require<CheckpointError>(
+      !had_extras || !extras.note.empty() || !extras.tensors.empty(), "save: ", folder.native(),
+      " also holds a model's weights or other extras, which would be lost. Save them too, or use another folder");
   if (!incremental) return {};
   for (const Parts* table : company.tables) {
     require<CheckpointError>(table->last_save == chain[0].checksum,
@@ -195,7 +200,7 @@ void save(const std::filesystem::path& path, std::span<Table* const> tables, con
     folder.emplace(path, Folder::Use::writing);
     if (!leads) return;
     folder->lock();
-    parents = find_parents(path, company, incremental);
+    parents = find_parents(path, company, extras, incremental);
     report.rows = std::ssize(parents);
     report.signal = unpredictable_bits();
   });
