@@ -7,7 +7,7 @@ from typing import NoReturn
 import typer
 
 from plait import Error
-from plait.cli import _bench, _bench_comm, _generate, _info, _tune
+from plait.cli import _bench, _bench_comm, _generate, _info, _rec, _tune
 from plait.cli._terminal import report
 
 __all__ = ["main"]
@@ -34,15 +34,19 @@ def _application() -> typer.Typer:
     bench = typer.Typer(help="Measure speed on this machine.")
     bench.command("generate")(_bench.generate)
     bench.command("comm")(_bench_comm.comm_command)
+    rec = typer.Typer(help="Recommend each user's next items, from a file of events.")
+    rec.command()(_rec.train)
+    rec.command()(_rec.suggest)
 
     plait = typer.Typer(
-        help="Run large generative models on the hardware you already have.",
+        help="Run large generative and sparse models on the hardware you already have.",
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     plait.command()(_generate.generate)
     plait.command()(_tune.tune)
+    plait.add_typer(rec, name="rec")
     plait.add_typer(bench, name="bench")
     plait.command()(_info.info)
     return plait

@@ -35,7 +35,7 @@ def hstu_attention(
     """`(mask * scale * silu(alpha * (q @ k.T + bias))) @ v` for jagged `[T, H, D]` or dense `[B, S, H, D]`.
 
     `scale` is by default `1 / max_seq_len`. It is causal unless it has a `mask`, and takes linear memory.
-    docs/recommending.md defines contexts and targets, the relative biases, and pages.
+    docs/operators.md defines contexts and targets, the relative biases, and pages.
     """
     arguments = dict(locals())
     arguments["k_times"] = q_times if k_times is None else k_times

@@ -18,7 +18,8 @@ INFO = _native.system_info()
 @pytest.mark.parametrize("isa", [isa for isa in INFO["isas"] if isa != INFO["isa"]])
 def test_every_other_path(isa):
     files = [
-        Path(__file__).with_name(f"test_{name}.py") for name in ("attention", "hstu", "matmul", "mxfp8", "rope", "routing")
+        Path(__file__).with_name(f"test_{name}.py")
+        for name in ("attention", "hstu", "matmul", "mxfp8", "rope", "routing")
     ]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files]
     process = subprocess.run(command, env=os.environ | {"PLAIT_ISA": isa}, capture_output=True, text=True, check=False)

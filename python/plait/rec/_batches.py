@@ -1,0 +1,55 @@
+"""Jagged batches of histories."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy
+import torch
+from torch import Tensor
+
+from plait.rec._events import Events, Integers, ranges
+
+
+@dataclass
+class Batch:
+    items: Tensor
+    seconds: Tensor
+    positions: Tensor
+    offsets: Tensor
+    places: Integers  # Among all events.
+
+
+def batch_of(events: Events, starts: Integers, ends: Integers) -> Batch:
+    places, offsets = ranges(starts, ends)
+    positions = places - numpy.repeat(starts, ends - starts)
+    items, seconds, positions, offsets = map(
+        torch.from_numpy, (events.items[places], events.seconds[places], positions, offsets)
+    )
+    return Batch(items, seconds, positions, offsets, places)
+
+
+def cut_by_tokens(lengths: Integers, tokens: int) -> Iterator[slice]:
+    """Runs of sequences with about so many tokens."""
+    numbers = (numpy.cumsum(lengths) - lengths) // tokens
+    cuts = [*numpy.flatnonzero(numpy.diff(numbers, prepend=-1)), len(lengths)]
+    return (slice(*pair) for pair in pairwise(cuts))
+
+
+def training_windows(events: Events, max_length: int) -> tuple[Integers, Integers]:
+    """Starts and ends that cover each training event that has a next one, counted back from the latest."""
+    firsts, lasts = events.offsets[:-1], events.training_ends - 1
+    counts = -((firsts - lasts) // max_length)
+    back, _ = ranges(numpy.zeros_like(counts), counts)
+    ends = numpy.repeat(lasts, counts) - back * max_length
+    return numpy.maximum(ends - max_length, numpy.repeat(firsts, counts)), ends
+
+
+def skipped_events(length: Integers | int, max_length: int) -> Integers:
+    """How many of a history's first events the model leaves out.
+
+    That grows in jumps, since each one makes the cached history useless.
+    """
+    jump = max_length // 4
+    skipped: Integers = -(numpy.minimum(max_length - length, 0) // jump) * jump
+    return skipped

@@ -1,0 +1,90 @@
+"""Each user's events in order of time, and which of them are held out."""
+
+import hashlib
+import json
+from array import array
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy
+from numpy.typing import NDArray
+
+from plait.rec._rows import EventFile
+from plait.rec._times import SECOND, parse_times
+
+Integers = NDArray[numpy.int64]
+
+HELD_OUT = 2
+
+
+def ranges(starts: Integers, ends: Integers) -> tuple[Integers, Integers]:
+    """All the numbers of some ranges, one range after another, and the offsets of the ranges among them."""
+    offsets = numpy.concatenate([[0], numpy.cumsum(ends - starts)])
+    return numpy.arange(offsets[-1]) + numpy.repeat(starts - offsets[:-1], ends - starts), offsets
+
+
+@dataclass
+class Events:
+    """User u's events are those from offsets[u] to offsets[u + 1].
+
+    Items are numbered as training first meets them, and the others after those. So held-out events have no effect on
+    the numbers that training sees.
+    """
+
+    user_ids: list[str]
+    item_ids: list[str]
+    offsets: Integers
+    items: Integers
+    seconds: Integers
+
+    @cached_property
+    def tested_users(self) -> Integers:
+        """Those with an event to spare beside the two that are held out."""
+        return numpy.flatnonzero(numpy.diff(self.offsets) > HELD_OUT)
+
+    @cached_property
+    def training_ends(self) -> Integers:
+        ends = self.offsets[1:].copy()
+        ends[self.tested_users] -= HELD_OUT
+        return ends
+
+    def training_items(self) -> Integers:
+        return self.items[ranges(self.offsets[:-1], self.training_ends)[0]]
+
+    def usual_gap(self) -> int:
+        """The median seconds between a user's events."""
+        later, _ = ranges(self.offsets[:-1] + 1, self.offsets[1:])
+        return int(numpy.median(self.seconds[later] - self.seconds[later - 1]))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.user_ids, self.item_ids]).encode())
+        for part in (self.offsets, self.items, self.seconds):
+            digest.update(part.data)
+        return digest.hexdigest()
+
+
+def read_events(file: EventFile) -> Events:
+    user_numbers: dict[str, int] = {}
+    item_numbers: dict[str, int] = {}
+    time_numbers: dict[str, int] = {}
+    users, items, times, first_lines = (array("q") for _ in range(4))
+    for line, user, item, time in file:
+        users.append(user_numbers.setdefault(user, len(user_numbers)))
+        items.append(item_numbers.setdefault(item, len(item_numbers)))
+        times.append(time_numbers.setdefault(time, len(time_numbers)))
+        if len(first_lines) < len(time_numbers):
+            first_lines.append(line)
+    if not users:
+        raise ValueError(f"{file.path} has no events")
+    moments = parse_times(time_numbers, lambda text: file.where(first_lines[time_numbers[text]]))
+    seconds = numpy.array([moment // SECOND for moment in moments], numpy.int64)[times]
+    fractions = numpy.array([moment % SECOND for moment in moments], numpy.int64)[times]
+
+    order = numpy.lexsort((fractions, seconds, users))  # It is stable, so ties keep the file's order.
+    offsets = numpy.concatenate([[0], numpy.cumsum(numpy.bincount(users))])
+    events = Events([*user_numbers], [*item_numbers], offsets, numpy.array(items)[order], seconds[order])
+    _, firsts = numpy.unique(numpy.concatenate([events.training_items(), events.items]), return_index=True)
+    by_first_use = numpy.argsort(firsts)
+    events.item_ids = [events.item_ids[number] for number in by_first_use]
+    events.items = numpy.argsort(by_first_use)[events.items]
+    return events

@@ -1,0 +1,96 @@
+"""Times as people write them, as nanoseconds since 1970. What one alone leaves open, the rest of its column settles."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+SECOND = 10**9
+
+_NUMBER = re.compile(r"[-+]?[0-9]{1,20}(\.[0-9]{0,20})?")
+_COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?")
+_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)(.*)")
+_YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)(.*)")
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_DAY_NAMED = re.compile(
+    r"(?P<day>\d\d?)[- ](?P<month>[a-z]{3,9})\.?[-, ]+(?P<year>\d{4}|\d\d)(?!\d)(?P<clock>.*)", re.I
+)
+_NAMED_DAY = re.compile(r"(?P<month>[a-z]{3,9})\.? (?P<day>\d\d?),? (?P<year>\d{4})(?P<clock>.*)", re.I)
+_CLOCK = re.compile(
+    r"[T, ]*(?:(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*([ap]m)?)?\s*(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?", re.I
+)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+Where = Callable[[str], str]
+
+
+def _moment(year: str, month: int | str, day: str, clock: str) -> int:
+    parts = _CLOCK.fullmatch(clock)
+    if not parts:
+        raise ValueError("its time of day is of no known form")
+    hour, minute, second, fraction, half, sign, zone_hours, zone_minutes = parts.groups("")
+    hours = int(hour or 0) % 12 + 12 * (half.lower() == "pm") if half else int(hour or 0)
+    full_year = int(year) if len(year) == 4 else 1969 + (int(year) - 69) % 100
+    moment = datetime(full_year, int(month), int(day), hours, int(minute or 0), int(second or 0), tzinfo=UTC)
+    zone = (-1 if sign == "-" else 1) * (3600 * int(zone_hours or 0) + 60 * int(zone_minutes or 0))
+    return ((moment - _EPOCH) // timedelta(seconds=1) - zone) * SECOND + int(fraction[:9].ljust(9, "0"))
+
+
+def _date(text: str, day_first: bool) -> int:
+    if match := _YEAR_FIRST.fullmatch(text):
+        return _moment(*match.groups())
+    if match := _YEAR_LAST.fullmatch(text):
+        first, _, second, year, clock = match.groups()
+        return _moment(year, second, first, clock) if day_first else _moment(year, first, second, clock)
+    if match := _DAY_NAMED.fullmatch(text) or _NAMED_DAY.fullmatch(text):
+        for number, name in enumerate(_MONTHS, 1):
+            if name.startswith(match["month"].lower()):
+                return _moment(match["year"], number, match["day"], match["clock"])
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(f"{text[:8]}T{text[8:]}" if len(text) == 14 and text.isdigit() else text)
+        return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1000
+    raise ValueError("write times as seconds since 1970, in plain digits, or as 2024-01-31 18:30:00")
+
+
+def _day_comes_first(texts: Mapping[str, object], where: Where) -> bool:
+    dates = [match for text in texts if (match := _YEAR_LAST.fullmatch(text))]
+    if any(int(date[1]) > 12 for date in dates) or all(date[2] == "." for date in dates):
+        return True
+    if any(int(date[3]) > 12 for date in dates):
+        return False
+    for date in dates:
+        if int(date[1]) != int(date[3]):
+            raise ValueError(
+                f"{where(date[0])}: the date {date[0]!r} is ambiguous, as no day in the file is above 12;"
+                " write dates as 2024-01-31"
+            )
+    return True
+
+
+def _unit_of(numbers: Mapping[str, int | Decimal], where: Where) -> int:
+    """Seconds up to the year 5138; larger numbers count thousandths, and so on."""
+    largest = max(numbers, key=lambda text: abs(numbers[text]))
+    unit = SECOND
+    while abs(numbers[largest]) * unit >= 10**11 * SECOND and unit > 1:
+        unit //= 1000
+    for text, value in numbers.items() if unit < SECOND else ():
+        if 10**8 <= value < 10**7 * SECOND // unit:
+            raise ValueError(f"{where(text)}: the time {text} is in another unit than {largest} ({where(largest)})")
+    return unit
+
+
+def parse_times(texts: Mapping[str, object], where: Where) -> list[int]:
+    """For each of a column's distinct texts, in order. With no zone, a time is in UTC."""
+    numbers = {text: Decimal(text) if "." in text else int(text) for text in texts if _NUMBER.fullmatch(text)}
+    if all(map(_COMPACT.fullmatch, numbers)):
+        numbers = {}
+    unit = _unit_of(numbers, where) if numbers else 0
+    day_first = _day_comes_first(texts, where)
+    times = []
+    for text in texts:
+        try:
+            times.append(int(numbers[text] * unit) if text in numbers else _date(text, day_first))
+        except ValueError as error:
+            raise ValueError(f"{where(text)}: cannot read the time {text[:60]!r}: {error}") from None
+    return times

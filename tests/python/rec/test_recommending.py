@@ -1,0 +1,201 @@
+import json
+import math
+import shutil
+import signal
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+import plait
+from comm.ranks import output_of, started
+from plait import rec
+from plait.rec import _folder, _training
+from plait.rec._batches import batch_of
+from plait.rec._model import sampled_loss
+from plait.tables import Storage, Table
+from processes import PLAIT, error_line, run_plait
+from rec import shop
+
+SMALL = rec.Settings(dim=16, heads=2, max_length=12, batch_size=128, negatives=20, lr=0.02, dropout=0.1, epochs=6)
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in vars(SMALL).items()]
+ROWS = shop.events()
+STORED = Path(__file__).with_name("formats")
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return shop.write(tmp_path_factory.mktemp("shop") / "events.csv", ROWS)
+
+
+@pytest.fixture(scope="module")
+def trained(file):
+    return file.with_name("model"), rec.train(file, file.with_name("model"), settings=SMALL)
+
+
+def learned(folder):
+    return _folder.peek(folder).weights, Table.load(folder, name="items").export()
+
+
+def test_the_defaults_find_the_pattern(file, tmp_path):
+    report = rec.train(file, tmp_path)
+    assert report.hit_rate > 0.7 > 0.35 > report.popular_hit_rate
+    assert len(report.curve) == report.best_epoch + rec.Settings().patience
+    recommender = rec.Recommender(tmp_path)
+    assert (
+        sum(
+            recommender.suggest(items=[item], top=1)[0].item == shop.follower(item)
+            for item in map(shop.name, range(60))
+        )
+        > 50
+    )
+    assert len(ElementTree.parse(tmp_path / "curve.svg").findall(".//{*}polyline")) == 3
+
+
+def test_the_report_is_what_suggesting_would_have_scored(trained):
+    folder, report = trained
+    recommender, tested = (
+        rec.Recommender(folder),
+        {user: own for user, own in shop.histories(ROWS).items() if len(own) > 2},
+    )
+    counts = Counter(
+        item for user, own in shop.histories(ROWS).items() for item in (own[:-2] if user in tested else own)
+    )
+    ranks = {"model": [], "popular": []}
+    for user, (*earlier, last) in tested.items():
+        history = recommender.history()
+        for _, item, time in [row for row in ROWS if row[0] == user][:-1]:
+            history.add(item, time=time)
+        popular = [item for item, _ in counts.most_common() if item not in earlier][:10]
+        for kind, items in (("model", [each.item for each in history.suggest()]), ("popular", popular)):
+            ranks[kind] += [items.index(last) + 1] if last in items else []
+    found = [
+        (len(own) / len(tested), sum(1 / math.log2(rank + 1) for rank in own) / len(tested)) for own in ranks.values()
+    ]
+    assert (report.hit_rate, report.ndcg) == pytest.approx(found[0])
+    assert (report.popular_hit_rate, report.popular_ndcg) == pytest.approx(found[1])
+
+
+def test_held_out_events_cannot_reach_training(trained, tmp_path):
+    left, totals, rows = Counter(row[0] for row in ROWS), Counter(row[0] for row in ROWS), []
+    for user, item, time in ROWS:
+        left[user] -= 1
+        is_held_out = totals[user] > 2 and left[user] < 2
+        rows.append((user, f"new {time % 9}", time + 10**7) if is_held_out else (user, item, time))
+    rec.train(shop.write(tmp_path / "other.csv", rows), tmp_path / "model", settings=SMALL)
+    assert_close(learned(tmp_path / "model"), learned(trained[0]), rtol=0, atol=0)
+
+
+def test_a_disk_and_stopping_within_an_epoch_change_no_bit(file, trained, tmp_path, monkeypatch):
+    def stop(done, total):
+        if done == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(_training, "STEPS_BETWEEN_SAVES", 3)
+    storage = Storage(memory=60 * 3 * 16 * 4, disk=tmp_path / "rows")
+    rec.train(file, tmp_path, settings=replace(SMALL, epochs=2), storage=storage)
+    with pytest.raises(KeyboardInterrupt):
+        rec.train(file, tmp_path, settings=SMALL, on_step=stop)
+    assert len(_folder.peek(tmp_path).progress.losses) == 3
+    assert rec.train(file, tmp_path, settings=SMALL, storage=storage) == trained[1]
+    assert_close(learned(tmp_path), learned(trained[0]), rtol=0, atol=0)
+
+
+def test_it_resumes_only_the_same_run(file, trained, tmp_path):
+    with pytest.raises(ValueError, match="trained with seed 0, not 1"):
+        rec.train(file, trained[0], settings=replace(SMALL, seed=1))
+    with pytest.raises(ValueError, match="trained on different events"):
+        rec.train(shop.write(tmp_path / "fewer.csv", ROWS[:-1]), trained[0], settings=SMALL)
+    with pytest.raises(plait.DiskError, match="in use by another run"):
+        rec.train(file, tmp_path, settings=SMALL, on_step=lambda *_: rec.train(file, tmp_path))
+    Table(4).save(tmp_path)
+    with pytest.raises(plait.CheckpointError, match="not one of `plait rec train`"):
+        rec.train(file, tmp_path)
+    with pytest.raises(ValueError, match="too few events"):
+        rec.train(shop.write(tmp_path / "few.csv", ROWS[:3]), tmp_path / "few")
+
+
+def test_a_history_encodes_each_event_once_and_equals_the_training_path(trained):
+    recommender = rec.Recommender(trained[0])
+    events, model, encoded = recommender._events, recommender._model, []
+    first = events.offsets[np.diff(events.offsets).argmax()]
+    history, everything = recommender.history(), list(range(60))
+    model.items.register_forward_hook(lambda module, inputs, output: encoded.append(len(output)))
+    for place in range(first, first + 16):
+        history.add(events.item_ids[events.items[place]], time=events.seconds[place])
+        scores = history.score(events.item_ids)
+        assert history.score(events.item_ids[:2]) == pytest.approx(scores[:2], abs=1e-6)
+        skipped = [0, 3, 3, 3, 6][max(len(history) - 12, 0)]
+        state = model(batch_of(events, np.array([first + skipped]), np.array([place + 1])))[-1]
+        assert_close(torch.tensor(scores), model.directions(torch.tensor(everything)) @ state)
+    assert encoded[::2] == [1] * 12 + [10, 1, 1, 10]
+    assert len(history.suggest(top=1000)) == 60 - len(set(events.items[first : first + 16]))
+
+
+def test_the_loss_is_cross_entropy_without_accidental_hits():
+    states, rows = (torch.randn(count, 5, dtype=torch.float64, requires_grad=True) for count in (4, 7))
+    targets, negatives, units = torch.tensor([3, 9, 0, 5]), torch.tensor([1, 3, 5]), functional.normalize(rows)
+    wrong = (states @ units[4:].T).masked_fill(targets[:, None] == negatives, -math.inf)
+    logits = torch.cat([(states * units[:4]).sum(1, keepdim=True), wrong], 1) / 0.5
+    losses = (
+        sampled_loss(states, rows, targets, negatives, 0.5),
+        functional.cross_entropy(logits, 0 * targets, reduction="sum"),
+    )
+    assert_close(*([loss, *torch.autograd.grad(loss, [states, rows])] for loss in losses))
+
+
+def test_the_command_survives_a_kill_and_suggests(file, trained, tmp_path):
+    command = ["rec", "train", file, "--out", tmp_path, *FLAGS, "--json"]
+    with started([([*PLAIT, *command, "--epochs=999", "--patience=999"], {})]) as [process]:
+        assert process.stderr.readline().startswith("epoch 1: loss")
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    run = run_plait(*command)
+    assert "epoch 1:" not in run.stderr
+    assert json.loads(run.stdout)["hr@10"] == trained[1].hit_rate
+    expected = rec.Recommender(trained[0]).suggest(user="u3", items=["007"], top=3)
+    lines = run_plait("rec", "suggest", tmp_path, "--user", "u3", "--item", "007", "--top", 3).stdout.splitlines()
+    assert lines == [f"{item}\t{score:.4f}" for item, score in expected]
+    assert "unknown user 'U3'" in error_line(run_plait("rec", "suggest", tmp_path, "--user", "U3"))
+    with pytest.raises(ValueError, match=r"unknown item '7'.*did you mean '007'"):
+        rec.Recommender(tmp_path).suggest(items=[7])
+
+
+def test_two_ranks_under_torchrun_learn_what_one_does(file, tmp_path):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    options = [*FLAGS, "--dropout=0", "--epochs=2", "--admit-after=2", "--memory=12kB", "--json"]
+    with started([([*torchrun, "-m", "plait", "rec", "train", file, "--out", tmp_path / "two", *options], {})]) as [
+        process
+    ]:
+        alone = rec.train(file, tmp_path / "one", settings=replace(SMALL, dropout=0, epochs=2, admit_after=2))
+        together = json.loads(output_of(process))
+    assert together["hr@10"] == pytest.approx(alone.hit_rate, abs=0.03)
+    assert together["most_popular"]["ndcg@10"] == pytest.approx(alone.popular_ndcg)
+    losses = [epoch.loss for epoch in _folder.peek(tmp_path / "two").progress.curve]
+    assert losses == pytest.approx([epoch.loss for epoch in alone.curve], rel=1e-3)
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("version-*")), ids=lambda folder: folder.name)
+def test_every_released_format_suggests_and_resumes(folder, tmp_path):
+    """Each holds one epoch on `shop.events(12)`, and what that release made of it."""
+    expected = json.loads((folder / "expected.json").read_text())
+    recommender = rec.Recommender(folder)
+    assert dict(recommender.suggest(user="u1", top=3)) == pytest.approx(expected["suggestions"], abs=1e-5)
+    shutil.copytree(folder, tmp_path / "model")
+    file = shop.write(tmp_path / "events.csv", shop.events(12))
+    report = rec.train(file, tmp_path / "model", settings=replace(recommender.settings, epochs=3))
+    assert [epoch.loss for epoch in report.curve] == pytest.approx(expected["losses"], rel=1e-4)
