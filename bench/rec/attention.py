@@ -23,7 +23,7 @@ def work(relative: bool) -> Work:
 
     def pad(x: Tensor) -> Tensor:
         dense = ops.jagged_to_padded_dense(x.detach().flatten(1), [offsets], [live.shape[1]])
-        return dense.unflatten(2, (HEADS, DIM)).transpose(1, 2).contiguous()
+        return dense.view(*live.shape, HEADS, DIM).transpose(1, 2).contiguous()
 
     dense, own_times = [pad(x).requires_grad_() for x in jagged], times[live]
 

@@ -33,7 +33,7 @@ def generated_events(median_length: int) -> Events:
 class Plain:
     def __init__(self, learner: Learner, settings: Settings) -> None:
         self.learner, self.settings = learner, settings
-        self.layers, self.positions = copy.deepcopy([learner.model.layers, learner.model.positions])
+        self.layers, self.positions = copy.deepcopy((learner.model.layers, learner.model.positions))
         self.items = torch.nn.Parameter(learner.model.table.lookup(torch.arange(ITEMS)))
         weights = [self.items, *self.layers.parameters(), *self.positions.parameters()]
         self.optimizer = torch.optim.Adam(weights, settings.lr, betas=BETAS, fused=True)

@@ -1,6 +1,5 @@
 """The jagged operators beside FBGEMM's."""
 
-import sys
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 
 from bench.ops.work import Work
-from bench.paths import HOME
 from bench.worker import BenchError
 from plait import ops
 
@@ -27,7 +25,6 @@ def beside_fbgemm(name: str, shape: str, *arguments: Any) -> Work:
 
 
 def jagged() -> Iterator[Work]:
-    sys.path.append(str(HOME / "fbgemm"))
     import_module("fbgemm_gpu")
     for batch in (128, 4096):
         bags = torch.randint(21, (26, batch), dtype=torch.int32)

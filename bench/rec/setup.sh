@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
+# The tests' environment has the peers.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-bash "$root/bench/fbgemm.sh"
+"$root/scripts/setup" test
 echo "$root/.venv/bin/python" >&3

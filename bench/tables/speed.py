@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 import plait.nn
-from bench.paths import HOME, ROOT
+from bench.paths import ROOT
 from bench.tables.workload import (
     BAGS,
     DIM,
@@ -77,7 +76,6 @@ def plait_training(table: Table) -> Side:
 
 
 def fbgemm(weights: Tensor) -> Any:
-    sys.path.append(str(HOME / "fbgemm"))
     batched = import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     specs = [(*weights.shape, batched.EmbeddingLocation.HOST, batched.ComputeDevice.CPU)]
     module = batched.SplitTableBatchedEmbeddingBagsCodegen(

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from plait.ops._operator import Arguments, Gradients, Operator, Tensors, launch
+from plait.ops._operator import Arguments, Gradients, Operator, Tensors, is_recording, launch
 
 MAX_LEVELS = 4
 
 
 def asynchronous_complete_cumsum(x: Tensor) -> Tensor:
     """Offsets from lengths: n integers give n + 1, from 0. A matrix gives them for each row."""
-    return _cumsum({"x": x})[0]
+    if type(x) is not Tensor or x.ndim != 1 or is_recording():
+        return _cumsum({"x": x})[0]
+    # The usual call is so short that the general way would double its time.
+    out = x.new_empty(x.numel() + 1)
+    launch("asynchronous_complete_cumsum", {"x": x, "out": out})
+    return out
 
 
 def jagged_to_padded_dense(

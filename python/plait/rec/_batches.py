@@ -23,10 +23,8 @@ class Batch:
 def batch_of(events: Events, starts: Integers, ends: Integers) -> Batch:
     places, offsets = ranges(starts, ends)
     positions = places - numpy.repeat(starts, ends - starts)
-    items, seconds, positions, offsets = map(
-        torch.from_numpy, (events.items[places], events.seconds[places], positions, offsets)
-    )
-    return Batch(items, seconds, positions, offsets, places)
+    items, seconds = torch.from_numpy(events.items[places]), torch.from_numpy(events.seconds[places])
+    return Batch(items, seconds, torch.from_numpy(positions), torch.from_numpy(offsets), places)
 
 
 def cut_by_tokens(lengths: Integers, tokens: int) -> Iterator[slice]:

@@ -80,7 +80,7 @@ def read_events(file: EventFile) -> Events:
     seconds = numpy.array([moment // SECOND for moment in moments], numpy.int64)[times]
     fractions = numpy.array([moment % SECOND for moment in moments], numpy.int64)[times]
 
-    order = numpy.lexsort((fractions, seconds, users))  # It is stable, so ties keep the file's order.
+    order = numpy.lexsort((fractions, seconds, numpy.array(users)))  # It is stable, so ties keep the file's order.
     offsets = numpy.concatenate([[0], numpy.cumsum(numpy.bincount(users))])
     events = Events([*user_numbers], [*item_numbers], offsets, numpy.array(items)[order], seconds[order])
     _, firsts = numpy.unique(numpy.concatenate([events.training_items(), events.items]), return_index=True)

@@ -56,7 +56,7 @@ class Learner:
         for optimizer in (self._table_optimizer, self.optimizer):
             optimizer.step()
             optimizer.zero_grad()
-        return loss.item()
+        return float(loss)
 
     def _average(self, tensors: list[Tensor]) -> None:
         joined = torch.cat([tensor.flatten() for tensor in tensors])

@@ -188,6 +188,6 @@ class EventFile:
                         texts[role] = rf"regexp_replace({texts[role]}, '\.0$|^nan$', '')"
                 chosen = database.execute(f"SELECT {', '.join(texts)} FROM read_parquet(?)", [pattern])
                 rows = chain.from_iterable(iter(lambda: chosen.fetchmany(65536), []))
-                yield from ((number, *row) for number, row in enumerate(rows, 1))
+                yield from ((number, user, item, time) for number, (user, item, time) in enumerate(rows, 1))
         except duckdb.Error as error:
             raise ValueError(f"{self.path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None

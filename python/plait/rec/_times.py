@@ -68,7 +68,7 @@ def _day_comes_first(texts: Mapping[str, object], where: Where) -> bool:
     return True
 
 
-def _unit_of(numbers: Mapping[str, int | Decimal], where: Where) -> int:
+def _unit_of(numbers: Mapping[str, Decimal], where: Where) -> int:
     """Seconds up to the year 5138; larger numbers count thousandths, and so on."""
     largest = max(numbers, key=lambda text: abs(numbers[text]))
     unit = SECOND
@@ -82,7 +82,7 @@ def _unit_of(numbers: Mapping[str, int | Decimal], where: Where) -> int:
 
 def parse_times(texts: Mapping[str, object], where: Where) -> list[int]:
     """For each of a column's distinct texts, in order. With no zone, a time is in UTC."""
-    numbers = {text: Decimal(text) if "." in text else int(text) for text in texts if _NUMBER.fullmatch(text)}
+    numbers = {text: Decimal(text) for text in texts if _NUMBER.fullmatch(text)}
     if all(map(_COMPACT.fullmatch, numbers)):
         numbers = {}
     unit = _unit_of(numbers, where) if numbers else 0

@@ -114,14 +114,20 @@ class Padding {
 };
 
 template <class Integer>
-void running_sums(const Checker& check, const TensorView& x, const TensorView& out) {
+void running_sums(const TensorView& x, const TensorView& out) {
   for (int64_t row = 0; row < x.shape[0]; ++row) {
     const auto* terms = reinterpret_cast<const Integer*>(x.address(row));
     auto* sums = reinterpret_cast<Integer*>(out.address(row));
     Integer sum = sums[0] = 0;
-    for (int64_t i = 0, count = x.shape[1], stride = x.strides[1]; i < count; ++i) {
-      if (__builtin_add_overflow(sum, terms[i * stride], &sum)) check.that(false, "the sum does not fit in ", x.dtype);
-      sums[i + 1] = sum;
+    const int64_t count = x.shape[1];
+    const int64_t stride = x.strides[1];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < count; ++i) {
+      Integer next = 0;
+      if (__builtin_add_overflow(sum, terms[i * stride], &next)) [[unlikely]] {
+        fail("asynchronous_complete_cumsum: the sum does not fit in ", x.dtype);
+      }
+      sums[i + 1] = sum = next;
     }
   }
 }
@@ -157,7 +163,7 @@ void asynchronous_complete_cumsum(const TensorView& x, const TensorView& out, St
   check("x", x).given().indices().expect(x.rank <= 2, "be [N] or [B, N], got shape ", Shape(x));
   check("out", out).given().of_type(x.dtype).of_shape(Shape(x).with_width(x.width() + 1)).contiguous();
   const auto as_rows = [](const TensorView& tensor) { return tensor.rank == 1 ? tensor.with_axis(0) : tensor; };
-  (x.dtype == DType::int32 ? running_sums<int32_t> : running_sums<int64_t>)(check, as_rows(x), as_rows(out));
+  (x.dtype == DType::int32 ? running_sums<int32_t> : running_sums<int64_t>)(as_rows(x), as_rows(out));
 }
 
 void jagged_to_padded_dense(const Jagged& call, Stream stream) {
