@@ -4,6 +4,7 @@ import time as clock
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -43,7 +44,7 @@ def _prepare(threads: int | None) -> None:
 
 
 def train(
-    events: Annotated[Path, Argument(help="A CSV, TSV or Parquet file, maybe gzipped, with a user, item and time.")],
+    events: Annotated[Path, Argument(help="CSV or TSV, maybe gzipped, or Parquet, with a user, item and time.")],
     *,
     out: Annotated[Path, Option(metavar="DIR", help="The model's folder. A run that it holds is resumed.")],
     as_json: _flags.Json = False,
@@ -107,7 +108,10 @@ def train(
 def _print_outcome(outcome: "Report", out: Path, as_json: bool) -> None:
     if as_json:
         popular = {"hr@10": outcome.popular_hit_rate, "ndcg@10": outcome.popular_ndcg}
-        counts = {name: getattr(outcome, name) for name in ("events", "users", "tested_users", "items", "best_epoch")}
+        counts = {
+            name: getattr(outcome, name)
+            for name in ("events", "users", "tested_users", "repeated_tests", "items", "best_epoch")
+        }
         quality = {"hr@10": outcome.hit_rate, "ndcg@10": outcome.ndcg, "most_popular": popular}
         print(json_line(quality | counts | {"epochs": len(outcome.curve)}), flush=True)
         return
@@ -116,6 +120,7 @@ def _print_outcome(outcome: "Report", out: Path, as_json: bool) -> None:
         {
             "events": f"{outcome.events:,}, of {outcome.users:,} users and {outcome.items:,} items",
             "tested on": f"the last event of the {outcome.tested_users:,} users with three or more",
+            "repeats": f"{outcome.repeated_tests:,} of those are items that the user had before, and count as misses",
             "model": f"HR@10 {outcome.hit_rate:.4f}  NDCG@10 {outcome.ndcg:.4f}  ({kept})",
             "most popular": f"HR@10 {outcome.popular_hit_rate:.4f}  NDCG@10 {outcome.popular_ndcg:.4f}",
             "curve": out / "curve.svg",
@@ -143,7 +148,13 @@ def suggest(
     _prepare(threads)
     from plait import rec
 
-    recommender = rec.Recommender(folder, storage=Storage(memory=memory, disk=disk))
-    for each in recommender.suggest(user=user, items=item or (), top=top):
+    with TemporaryDirectory() as scratch:
+        recommender = rec.Recommender(
+            folder, storage=Storage(memory=memory, disk=disk or (scratch if memory else None))
+        )
+        suggestions = recommender.suggest(user=user, items=item or (), top=top)
+    if not suggestions:
+        report("this history has every item that the model knows")
+    for each in suggestions:
         text = one_line(each.item).replace("\t", "\\t")
         print(json_line(each._asdict()) if as_json else f"{text}\t{each.score:.4f}", flush=True)

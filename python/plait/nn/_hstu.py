@@ -56,10 +56,16 @@ class HSTULayer(torch.nn.Module):
         **masks: Any,
     ) -> Tensor:
         """`timestamps` are int64 seconds. As in the paper, a token's query has the next token's time, and the last one
-        its own, unless `query_times` are given. `masks` are `num_context`, `num_targets` and `target_group_size`.
+        its own, unless `query_times` are given. `masks` are `num_context`, `num_targets` and `target_group_size`; with
+        targets, each query has its own time, which keeps them apart.
         """
         u, v, q, k = self._project(x)
-        if timestamps is not None and query_times is None:
+        cu_seqlens = torch.as_tensor(cu_seqlens)
+        if timestamps is not None and timestamps.shape != x.shape[:1]:
+            raise ValueError(f"HSTULayer: timestamps must be [{len(x)}], got shape {[*timestamps.shape]}")
+        if query_times is None and masks.get("num_targets") is not None:
+            query_times = timestamps
+        elif query_times is None and timestamps is not None:
             is_last = torch.isin(torch.arange(1, len(x) + 1, device="cpu"), cu_seqlens)
             query_times = torch.where(is_last, timestamps, timestamps.roll(-1))
         return self._attend(x, u, q, k, v, cu_seqlens_q=cu_seqlens, q_times=query_times, k_times=timestamps, **masks)

@@ -28,7 +28,7 @@ def jagged_to_padded_dense(
     arguments = _levels(name, offsets) | {"values": _contiguous(name, "values", values)}
     if not isinstance(max_lengths, Sequence) or len(max_lengths) != len(offsets) or min(max_lengths) < 0:
         raise ValueError(f"{name}: max_lengths must list {len(offsets)} lengths of 0 or more, got {max_lengths}")
-    padding = values.new_full((1,), padding_value) if padding_value else None
+    padding = values.new_full((1,), padding_value) if str(padding_value) not in ("0", "0.0") else None
     return _to_dense(arguments | {"max_lengths": max_lengths, "padding": padding})[0]
 
 
@@ -61,12 +61,12 @@ def permute_2D_sparse_data(
         except (IndexError, RuntimeError):  # The kernel says what is wrong.
             permuted_lengths_sum = 0
     arguments["total"] = max(permuted_lengths_sum, 0)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given.values()):
-        places = torch.arange(len(values), device="cpu")
-        lengths, places = _permute(arguments | {"values": places, "weights": None})
-        return lengths, values[places], None if weights is None else weights[places]
-    lengths, values, *rest = _permute(arguments)
-    return lengths, values, rest[0] if rest else None
+    tracked = [key for key, tensor in given.items() if tensor.requires_grad]
+    permuted = _permute(arguments | {key: arguments[key].detach() for key in tracked})
+    if torch.is_grad_enabled() and tracked:
+        _, places = _permute(arguments | {"values": torch.arange(len(values), device="cpu"), "weights": None})
+        return permuted[0], values[places], None if weights is None else weights[places]
+    return permuted[0], permuted[1], None if weights is None else permuted[2]
 
 
 def _contiguous(operation: str, name: str, tensor: Tensor) -> Tensor:

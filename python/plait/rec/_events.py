@@ -27,8 +27,8 @@ def ranges(starts: Integers, ends: Integers) -> tuple[Integers, Integers]:
 class Events:
     """User u's events are those from offsets[u] to offsets[u + 1].
 
-    Items are numbered as training first meets them, and the others after those. So held-out events have no effect on
-    the numbers that training sees.
+    Users are in the order of their ids. Items are numbered as training first meets them, and the others after those. So
+    held-out events have no effect on the numbers that training sees.
     """
 
     user_ids: list[str]
@@ -50,6 +50,13 @@ class Events:
 
     def training_items(self) -> Integers:
         return self.items[ranges(self.offsets[:-1], self.training_ends)[0]]
+
+    def repeated_tests(self) -> int:
+        """How many tested users' last item is one that they had before."""
+        lasts = self.offsets[self.tested_users + 1] - 1
+        earlier, offsets = ranges(self.offsets[self.tested_users], lasts)
+        is_same = self.items[earlier] == numpy.repeat(self.items[lasts], numpy.diff(offsets))
+        return int(numpy.logical_or.reduceat(is_same, offsets[:-1]).sum())
 
     def usual_gap(self) -> int:
         """The median seconds between a user's events."""
@@ -80,9 +87,11 @@ def read_events(file: EventFile) -> Events:
     seconds = numpy.array([moment // SECOND for moment in moments], numpy.int64)[times]
     fractions = numpy.array([moment % SECOND for moment in moments], numpy.int64)[times]
 
-    order = numpy.lexsort((fractions, seconds, numpy.array(users)))  # It is stable, so ties keep the file's order.
-    offsets = numpy.concatenate([[0], numpy.cumsum(numpy.bincount(users))])
-    events = Events([*user_numbers], [*item_numbers], offsets, numpy.array(items)[order], seconds[order])
+    user_ids = sorted(user_numbers)
+    owners = numpy.argsort([user_numbers[user] for user in user_ids])[users]
+    order = numpy.lexsort((fractions, seconds, owners))  # It is stable, so ties keep the file's order.
+    offsets = numpy.concatenate([[0], numpy.cumsum(numpy.bincount(owners))])
+    events = Events(user_ids, [*item_numbers], offsets, numpy.array(items)[order], seconds[order])
     _, firsts = numpy.unique(numpy.concatenate([events.training_items(), events.items]), return_index=True)
     by_first_use = numpy.argsort(firsts)
     events.item_ids = [events.item_ids[number] for number in by_first_use]

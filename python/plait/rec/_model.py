@@ -63,6 +63,12 @@ def learning_table(settings: Settings, storage: Storage | None, comm: Communicat
     )
 
 
+def rows_at_once(settings: Settings, storage: Storage | None) -> int:
+    """How many items are scored or copied in one lookup: enough for speed, if the budget holds them."""
+    budget = storage._budget if storage else None
+    return max(min(4096, (budget or 2**63) // (3 * 4 * settings.dim)), 1)
+
+
 def best_table(settings: Settings, storage: Storage | None, comm: Communicator | None) -> Table:
     return Table(settings.dim, name="best items", optimizer=SGD(), storage=storage, comm=comm)
 

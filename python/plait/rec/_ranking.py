@@ -33,15 +33,20 @@ def top_unseen(
     top: int,
     piece: int,
 ) -> tuple[Tensor, Tensor]:
-    """Scores and items `[states, top]`, best first, from `piece` items at a time. A place with no item scores -inf."""
+    """Scores and items `[states, top]`, best first, from `piece` items at a time.
+
+    Items with no row are left out too. A place with no item has -1.
+    """
     best_scores = torch.full((len(states), top), -torch.inf)
     best_items = torch.full((len(states), top), -1)
     seers = numpy.repeat(numpy.arange(len(states)), numpy.diff(seen_offsets))
     for first in range(0, item_count, piece):
         rows = directions(torch.arange(first, min(first + piece, item_count)))
+        [unlearned] = torch.nonzero(~rows.any(1), as_tuple=True)
         for begin in range(0, len(states), USERS_AT_ONCE):
             users = slice(begin, min(begin + USERS_AT_ONCE, len(states)))
             scores = states[users] @ rows.T
+            scores[:, unlearned] = -torch.inf
             own = slice(seen_offsets[users.start], seen_offsets[users.stop])
             here = (first <= seen[own]) & (seen[own] < first + piece)
             scores.numpy()[seers[own][here] - begin, seen[own][here] - first] = -numpy.inf
@@ -77,7 +82,7 @@ class Exam:
     def of_popularity(self) -> Quality:
         counts = numpy.bincount(self._events.training_items(), minlength=len(self._events.item_ids))
         # Distinct scores, so that ties fall the same way everywhere.
-        standing = torch.from_numpy(-numpy.argsort(numpy.argsort(-counts, kind="stable"))).float()
+        standing = torch.from_numpy(-1 - numpy.argsort(numpy.argsort(-counts, kind="stable"))).float()
         return self._grade(torch.ones(len(self._all_ends[self._own]), 1), lambda items: standing[items, None])
 
     def _grade(self, states: Tensor, directions: Directions) -> Quality:

@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 import plait
 from plait.rec import _folder
 from plait.rec._batches import skipped_events
-from plait.rec._model import NextItemModel, best_table
+from plait.rec._model import NextItemModel, best_table, rows_at_once
 from plait.rec._ranking import top_unseen
 from plait.tables import Storage
 from plait.tables._options import integer, number
@@ -65,6 +65,7 @@ class Recommender:
             raise plait.CheckpointError(f"{folder} has no model yet: its first epoch has not finished")
         self._events = contents.events
         self._users, self._items = _Ids("user", self._events.user_ids), _Ids("item", self._events.item_ids)
+        self._piece = rows_at_once(self.settings, storage)
         self._usual_gap = self._events.usual_gap()
 
     def history(self, *, user: Id | None = None, items: Iterable[Id] = ()) -> "History":
@@ -89,11 +90,15 @@ class History:
 
     def __init__(self, recommender: Recommender) -> None:
         self._recommender, self._model = recommender, recommender._model
+        self._piece = recommender._piece
         self._items: list[int] = []
         self._seconds: list[int] = []
         settings = recommender.settings
         pages = -(-settings.max_length // PAGE_SIZE)
-        self._pages = torch.empty(settings.layers, 2, pages, PAGE_SIZE, settings.heads, settings.dim // settings.heads)
+        with torch.inference_mode(False):
+            self._pages = torch.empty(
+                settings.layers, 2, pages, PAGE_SIZE, settings.heads, settings.dim // settings.heads
+            )
         self._block_table = torch.arange(pages)[None]
         self._cached = range(0)
         self._state = torch.empty(0)
@@ -116,7 +121,7 @@ class History:
         self._seconds.append(int(time // 1))
 
     def score(self, items: Iterable[Id]) -> list[float]:
-        """Of each as the next event."""
+        """Of each as the next event. An item that training gave no row scores 0."""
         candidates = torch.tensor(self._recommender._items.numbers_of(items), dtype=torch.long)
         state = self._current_state()[0]
         return torch.cat([self._model.directions(part) @ state for part in candidates.split(self._piece)]).tolist()
@@ -135,10 +140,6 @@ class History:
             for item, score in zip(items[0].tolist(), scores[0].tolist(), strict=True)
             if item >= 0
         ]
-
-    @property
-    def _piece(self) -> int:
-        return self._recommender.settings.batch_size + self._recommender.settings.negatives
 
     @torch.no_grad()
     def _current_state(self) -> Tensor:

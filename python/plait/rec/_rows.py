@@ -5,86 +5,44 @@ import gzip
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from plait.rec._columns import USUAL_NAMES, Columns
+
 # Its line, user, item and time.
 Row = tuple[int, str, str, str]
+# Its line, and the texts at `Columns.places`.
+Picked = tuple[int, Sequence[str]]
 
 MAX_TITLE_LINES = 50
 MAX_LINE = 2**20
 SEPARATORS = (",", "\t", ";", "|")
 
-# Without case, spaces or punctuation. A name in the second group counts only if none in the first is there.
-USUAL_NAMES = {
-    "user": (
-        "user userid uid customer customerid visitorid reviewerid clientid memberid",
-        "username session sessionid",
-    ),
-    "item": ("item itemid iid product productid sku movieid asin articleid stockcode", "movie parentasin"),
-    "time": (
-        "timestamp time ts datetime date eventtime createdat unixtime unixreviewtime invoicedate orderdate tdat",
-        "reviewtime",
-    ),
-}
+_MISSING = frozenset(["", "NULL", "null", "\\N", "NaN", "nan", "#N/A"])
+_ROUNDED = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")
+_LIKE_A_TIME = re.compile(r"[-+]?\d.*|.*\d{4}.*")
+_CLOCK = re.compile(r"\d\d?:\d\d")
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Each is a name, a number from 1, or None for any of the usual names."""
-
-    user: str | None = None
-    item: str | None = None
-    time: str | None = None
-
-    @property
-    def are_numbers(self) -> bool:
-        return all(given and given.isdecimal() for given in vars(self).values())
-
-    def candidates(self, header: Sequence[str]) -> dict[str, list[int]]:
-        return {role: _places_of(role, given, header) for role, given in vars(self).items()}
-
-    def places(self, header: Sequence[str], where: str) -> list[int]:
-        found = self.candidates(header)
-        for role, places in found.items():
-            given = getattr(self, role)
-            if not places:
-                wanted = f"column {given!r}" if given else f"{role} column"
-                raise ValueError(f"{where}: there is no {wanted} among {_listed(header)}; name it with --{role}")
-            if len(places) > 1:
-                names = _listed([header[place] for place in places])
-                raise ValueError(f"{where}: the {role} column could be any of {names}; pick one with --{role}")
-        if len({places[0] for places in found.values()}) < len(found):
-            raise ValueError(f"{where}: the user, the item and the time must be three different columns")
-        return [places[0] for places in found.values()]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:30])
-
-
-def _plain(name: str) -> str:
-    """RecBole's headers give a type, as in `user_id:token`."""
-    return re.sub(r":(token|float)$|[\W_]", "", name.casefold())
-
-
-def _places_of(role: str, given: str | None, header: Sequence[str]) -> list[int]:
-    if given and given.isdecimal():
-        return [int(given) - 1] if 1 <= int(given) <= len(header) else []
-    if given in header:
-        return [place for place, name in enumerate(header) if name == given]
-    for names in [[_plain(given)]] if given else map(str.split, USUAL_NAMES[role]):
-        if places := [place for place, name in enumerate(header) if _plain(name) in names]:
-            return places
-    return []
+def _unquoted(field: str) -> str:
+    inner = field[1:-1]
+    return inner.replace('""', '"') if field == f'"{inner}"' and '"' not in inner.replace('""', "") else field
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    if len(separator) > 1:
-        return (line.rstrip("\r\n").split(separator) for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
+    # Between tabs a quote is mostly just a character, as in 12", so there it never hides a separator.
+    if separator == "\t" or len(separator) > 1:
+        return ([*map(_unquoted, line.rstrip("\r\n").split(separator))] for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+
+def _fields_of(line: str, separator: str) -> list[str]:
+    with suppress(csv.Error):
+        return [field.strip() for field in next(_split([line], separator), [])]
+    return []
 
 
 def _find_header(head: list[str], columns: Columns, separators: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -92,10 +50,7 @@ def _find_header(head: list[str], columns: Columns, separators: Sequence[str]) -
     choices = []
     for number, line in enumerate(head, 1):
         for separator in separators:
-            try:
-                fields = [field.strip() for field in next(_split([line], separator), [])]
-            except csv.Error:
-                continue
+            fields = _fields_of(line, separator)
             named = sum(map(bool, columns.candidates(fields).values())) if any(fields) else -1
             choices.append(((named, -number, len(fields)), (number, separator, fields)))
     return max(choices, default=((), (1, ",", [])))[1]
@@ -111,16 +66,22 @@ class EventFile:
             raise ValueError(f"{path} must be a file")
         with path.open("rb") as file:
             self._magic = file.read(4)
-        self._lines_read = 0
 
     def where(self, line: int) -> str:
         return f"{self.path}, {'row' if self._magic == b'PAR1' else 'line'} {line}"
 
     def __iter__(self) -> Iterator[Row]:
-        for row in self._parquet_rows() if self._magic == b"PAR1" else self._text_rows():
-            if not all(row):
-                raise ValueError(f"{self.where(row[0])}: the {[*USUAL_NAMES][row.index('') - 1]} is empty")
-            yield row
+        for line, texts in self._parquet_rows() if self._magic == b"PAR1" else self._text_rows():
+            user, item, time, *clock = texts
+            if not _MISSING.isdisjoint(texts[:3]):
+                role = next(role for role, text in zip(USUAL_NAMES, texts, strict=False) if text in _MISSING)
+                raise ValueError(f"{self.where(line)}: the {role} is missing")
+            for text in (user, item):
+                if "+" in text and _ROUNDED.fullmatch(text):
+                    raise ValueError(f"{self.where(line)}: the id {text} has lost digits; export ids as text")
+            if clock and not _CLOCK.match(clock[0]):
+                raise ValueError(f"{self.where(line)}: there are a date and a time column; pick one with --time")
+            yield line, user, item, f"{time} {clock[0]}" if clock else time
 
     def _lines(self) -> Iterator[str]:
         opener: Any = gzip.open if self._magic.startswith(b"\x1f\x8b") else open
@@ -139,7 +100,7 @@ class EventFile:
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{self.where(number)}: the gzip file is damaged: {error}") from None
 
-    def _text_rows(self) -> Iterator[Row]:
+    def _text_rows(self) -> Iterator[Picked]:
         lines = self._lines()
         head = list(islice(lines, MAX_TITLE_LINES))
         last, separator, header = _find_header(head, self._columns, self._separators)
@@ -149,32 +110,42 @@ class EventFile:
             raise ValueError(
                 f"{self.where(last)}: found no columns in {head[last - 1][:60]!r}; give the separator with --sep"
             )
-        user, item, time = self._columns.places(header, self.where(last))
-        if self._columns.are_numbers and any(map(str.isdigit, header[time])):
+        places = self._columns.places(header, self.where(last))
+        if self._columns.are_numbers and (header[places[2]] in _MISSING or _LIKE_A_TIME.fullmatch(header[places[2]])):
             last = 0  # There is no header.
-        width = len(header)
-        while not header[width - 1] and width > max(user, item, time) + 1:
-            width -= 1
+        width = max(place for place, name in enumerate(header) if name or place in places) + 1
+        for number, line in enumerate(head[: max(last - 1, 0)], 1):
+            fields = _fields_of(line, separator)
+            if len(fields) == len(header) and all(fields[place] for place in places) and fields[places[2]][0].isdigit():
+                raise ValueError(f"{self.where(number)}: it looks like an event, but the header is on line {last}")
 
-        def counted() -> Iterator[str]:
-            for self._lines_read, line in enumerate(chain(head[start:], lines), start + 1):
-                yield line
+        for first, fields in self._records(chain(head[last:], lines), last + 1, separator, width):
+            if not "".join(fields).strip():
+                continue
+            if len(fields) < width or "".join(fields[len(header) :]).strip():
+                raise ValueError(f"{self.where(first)}: it has {len(fields)} fields, where others have {width}")
+            yield first, [fields[place].strip() for place in places]
 
-        start = last
+    def _records(self, lines: Iterator[str], first: int, separator: str, width: int) -> Iterator[Picked]:
+        """All the fields of each, with its first line. Quotes may make one take several."""
+        taken: list[str] = []
+
+        def noting(line: str) -> str:
+            taken.append(line)
+            return line
+
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
         try:
-            for fields in _split(counted(), separator):
-                first, last = last + 1, self._lines_read
-                if not "".join(fields).strip():
-                    continue
-                if len(fields) < width or "".join(fields[len(header) :]).strip():
-                    raise ValueError(f"{self.where(first)}: it has {len(fields)} fields, where others have {width}")
-                yield first, fields[user].strip(), fields[item].strip(), fields[time].strip()
+            for fields in _split(map(noting, lines), separator):
+                if len(taken) > 1 and all(line.count(separator) >= width - 1 for line in taken):
+                    raise csv.Error(f"one swallows the next {len(taken) - 1} rows")
+                yield first, fields
+                first += len(taken)
+                taken.clear()
         except csv.Error as error:
-            raise ValueError(
-                f"{self.where(last + 1)}: its quotes are broken, or a field is too long: {error}"
-            ) from None
+            raise ValueError(f"{self.where(first)}: its quotes are broken: {error}") from None
 
-    def _parquet_rows(self) -> Iterator[Row]:
+    def _parquet_rows(self) -> Iterator[Picked]:
         import duckdb
 
         try:
@@ -185,9 +156,8 @@ class EventFile:
                 texts = [f"coalesce(trim(#{place + 1}::VARCHAR), '')" for place in places]
                 for role, place in enumerate(places[:2]):
                     if described[place][1] in ("FLOAT", "DOUBLE"):  # As pandas stores whole numbers beside gaps.
-                        texts[role] = rf"regexp_replace({texts[role]}, '\.0$|^nan$', '')"
+                        texts[role] = rf"regexp_replace({texts[role]}, '\.0$', '')"
                 chosen = database.execute(f"SELECT {', '.join(texts)} FROM read_parquet(?)", [pattern])
-                rows = chain.from_iterable(iter(lambda: chosen.fetchmany(65536), []))
-                yield from ((number, user, item, time) for number, (user, item, time) in enumerate(rows, 1))
+                yield from enumerate(chain.from_iterable(iter(lambda: chosen.fetchmany(65536), [])), 1)
         except duckdb.Error as error:
             raise ValueError(f"{self.path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None

@@ -9,7 +9,7 @@ from decimal import Decimal
 SECOND = 10**9
 
 _NUMBER = re.compile(r"[-+]?[0-9]{1,20}(\.[0-9]{0,20})?")
-_COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?")
+_COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){1,2})?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)(.*)")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)(.*)")
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
@@ -18,8 +18,12 @@ _DAY_NAMED = re.compile(
 )
 _NAMED_DAY = re.compile(r"(?P<month>[a-z]{3,9})\.? (?P<day>\d\d?),? (?P<year>\d{4})(?P<clock>.*)", re.I)
 _CLOCK = re.compile(
-    r"[T, ]*(?:(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*([ap]m)?)?\s*(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?", re.I
+    r"[T, ]*(?:([01]?\d|2[0-3]):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*([ap]m)?)?"
+    r"\s*(?:Z|UTC|GMT)?(?:([-+])([01]\d):?([0-5]\d)?)?",
+    re.I,
 )
+# Spreadsheets count days from the end of 1899. These are the years 1982 to 2064.
+_SERIAL_DAYS, _SERIAL_1970 = (30_000, 60_000), 25_569
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Where = Callable[[str], str]
@@ -48,23 +52,28 @@ def _date(text: str, day_first: bool) -> int:
             if name.startswith(match["month"].lower()):
                 return _moment(match["year"], number, match["day"], match["clock"])
     with suppress(ValueError):
-        moment = datetime.fromisoformat(f"{text[:8]}T{text[8:]}" if len(text) == 14 and text.isdigit() else text)
+        moment = datetime.fromisoformat(f"{text[:8]}T{text[8:]}" if len(text) in (12, 14) and text.isdigit() else text)
         return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1000
     raise ValueError("write times as seconds since 1970, in plain digits, or as 2024-01-31 18:30:00")
 
 
+def _ambiguous(text: str, where: Where, reason: str) -> ValueError:
+    return ValueError(f"{where(text)}: the date {text!r} is ambiguous, as {reason}; write dates as 2024-01-31")
+
+
 def _day_comes_first(texts: Mapping[str, object], where: Where) -> bool:
     dates = [match for text in texts if (match := _YEAR_LAST.fullmatch(text))]
+    if dates and all(len(date[1]) == len(date[4]) == 2 and int(date[3]) <= 12 and int(date[4]) <= 31 for date in dates):
+        firsts, lasts = ({date[part] for date in dates} for part in (1, 4))
+        if dates[0][2] == "-" or len(firsts) < len(lasts):
+            raise _ambiguous(dates[0][0], where, "its year could come first or last")
     if any(int(date[1]) > 12 for date in dates) or all(date[2] == "." for date in dates):
         return True
     if any(int(date[3]) > 12 for date in dates):
         return False
     for date in dates:
         if int(date[1]) != int(date[3]):
-            raise ValueError(
-                f"{where(date[0])}: the date {date[0]!r} is ambiguous, as no day in the file is above 12;"
-                " write dates as 2024-01-31"
-            )
+            raise _ambiguous(date[0], where, "no day in the file is above 12")
     return True
 
 
@@ -83,8 +92,10 @@ def _unit_of(numbers: Mapping[str, Decimal], where: Where) -> int:
 def parse_times(texts: Mapping[str, object], where: Where) -> list[int]:
     """For each of a column's distinct texts, in order. With no zone, a time is in UTC."""
     numbers = {text: Decimal(text) for text in texts if _NUMBER.fullmatch(text)}
-    if all(map(_COMPACT.fullmatch, numbers)):
+    if 2 * sum(map(bool, map(_COMPACT.fullmatch, numbers))) > len(numbers):
         numbers = {}
+    if numbers and all(_SERIAL_DAYS[0] <= value <= _SERIAL_DAYS[1] for value in numbers.values()):
+        numbers = {text: ((value - _SERIAL_1970) * 86_400).to_integral_value() for text, value in numbers.items()}
     unit = _unit_of(numbers, where) if numbers else 0
     day_first = _day_comes_first(texts, where)
     times = []
@@ -93,4 +104,6 @@ def parse_times(texts: Mapping[str, object], where: Where) -> list[int]:
             times.append(int(numbers[text] * unit) if text in numbers else _date(text, day_first))
         except ValueError as error:
             raise ValueError(f"{where(text)}: cannot read the time {text[:60]!r}: {error}") from None
+    if 0 < len(numbers) < len(texts) and numbers[least := min(numbers, key=numbers.__getitem__)] < 10**8:
+        raise ValueError(f"{where(least)}: the time {least} is a small number, while other lines have dates")
     return times

@@ -15,17 +15,19 @@ import plait
 from plait.comm import Communicator
 from plait.nn._table_module import dense_only
 from plait.rec import _curve, _folder
+from plait.rec._columns import Columns
 from plait.rec._events import Events, read_events
 from plait.rec._folder import Contents, Epoch, Progress
 from plait.rec._learner import Learner
-from plait.rec._model import NextItemModel, best_table
+from plait.rec._model import NextItemModel, best_table, rows_at_once
 from plait.rec._ranking import Exam
-from plait.rec._rows import Columns, EventFile
+from plait.rec._rows import EventFile
 from plait.rec._settings import Settings
 from plait.tables import Storage
 from plait.tables._table import Folder
 
 STEPS_BETWEEN_SAVES = 2000
+MAX_SAVES_AN_EPOCH = 10
 MAX_VALIDATION_USERS = 25_000
 # These only say when to stop.
 MAY_CHANGE = ("epochs", "patience")
@@ -42,6 +44,7 @@ class Report:
     events: int
     users: int
     tested_users: int
+    repeated_tests: int
     items: int
     best_epoch: int
     curve: list[Epoch]
@@ -74,8 +77,7 @@ class _Run:
         self.learner = Learner(events, settings, storage, comm)
         self.best = NextItemModel(settings, best_table(settings, storage, comm))
         self.progress = Progress()
-        # No more rows at once than a step needs, so that any budget that trains also scores.
-        self._piece = settings.batch_size + settings.negatives
+        self._piece = rows_at_once(settings, storage)
         sample = numpy.random.default_rng(0).permutation(events.tested_users)[:MAX_VALIDATION_USERS]
         self._validation = Exam(events, numpy.sort(sample), 2, comm, self._piece)
 
@@ -107,7 +109,7 @@ class _Run:
         plan = self.learner.plan(number)
         while len(losses) < len(plan):
             losses.append(self.learner.step(plan[len(losses)], number, len(losses)))
-            if len(losses) % STEPS_BETWEEN_SAVES == 0:
+            if len(losses) % max(STEPS_BETWEEN_SAVES, len(plan) // MAX_SAVES_AN_EPOCH) == 0:
                 self.save()
             on_step(len(losses), len(plan))
         quality = self._validation.of_model(self.learner.model, self.settings.max_length, self.settings.batch_size)
@@ -132,6 +134,7 @@ class _Run:
             events=len(events.items),
             users=len(events.user_ids),
             tested_users=len(events.tested_users),
+            repeated_tests=events.repeated_tests(),
             items=len(events.item_ids),
             best_epoch=self.progress.best.number,
             curve=self.progress.curve,
@@ -170,7 +173,9 @@ def train(
 
     `user`, `item` and `time` name the columns, or number them from 1. `on_step` gets the epoch's steps done and in all.
     """
-    log = read_events(EventFile(Path(events), Columns(*(name and str(name) for name in (user, item, time))), sep))
+    log = read_events(
+        EventFile(Path(events), Columns(*(None if name is None else str(name) for name in (user, item, time))), sep)
+    )
     if not len(log.tested_users) or (log.training_ends - log.offsets[:-1]).max() < 2:
         raise ValueError(
             f"{os.fspath(events)} has too few events: each user's last two are held out, and training needs two more"

@@ -39,8 +39,8 @@ class Storage:
     def __init__(self, *, memory: int | str | None = None, disk: Folder | None = None) -> None:
         self._description = f"Storage(memory={memory!r}, disk={disk!r})"
         self._has_disk = disk is not None
-        budget = None if memory is None else parse_size(memory, "memory")
-        self._native = _native.Storage(budget, None if disk is None else os.fspath(disk))
+        self._budget = None if memory is None else parse_size(memory, "memory")
+        self._native = _native.Storage(self._budget, None if disk is None else os.fspath(disk))
 
     def __repr__(self) -> str:
         return self._description

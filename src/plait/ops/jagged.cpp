@@ -184,7 +184,7 @@ void permute_2D_sparse_data(const PermuteSparse& call, Stream stream) {
   const int64_t total = call.values.size();
   const std::vector<int64_t> starts =
       (lengths.dtype == DType::int32 ? feature_starts<int32_t> : feature_starts<int64_t>)(lengths, total, stream);
-  check.that(!starts.empty() && starts.back() == total, "lengths must be 0 or more, and add up to the ", total,
+  check.that(!starts.empty() && starts.back() <= total, "lengths must be 0 or more, and add up to at most the ", total,
              " values");
   const int64_t features = call.permute.size();
   std::vector<int64_t> out_starts(features + 1);

@@ -18,6 +18,7 @@ Parts::Parts(const Placement& placement) : store(placement.storage.store_), rank
   if (placement.comm != nullptr) rank_ = placement.comm->rank();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): in its own process, a turn for cleaning up is never refused.
 Parts::~Parts() {
   if (!store->process.is_this_one()) {
     [[maybe_unused]] const Shard* abandoned = shard_.release();  // Its file is the parent's.

@@ -126,7 +126,7 @@ X, OFFSETS, LENGTHS = torch.ones(3, 2), torch.tensor([0, 1, 3]), torch.tensor([[
         (lambda: ops.jagged_to_padded_dense(X, [torch.tensor([0, 3, 2])], [2]), "not decrease"),
         (lambda: ops.dense_to_jagged(X, [OFFSETS]), r"offsets must have shape \[4\]"),
         (lambda: ops.permute_2D_sparse_data(torch.tensor([1]), LENGTHS, X[:, 0]), "permute must be from 0 to 0"),
-        (lambda: ops.permute_2D_sparse_data(torch.tensor([0]), LENGTHS, X[0]), "add up to the 2 values"),
+        (lambda: ops.permute_2D_sparse_data(torch.tensor([0]), LENGTHS, X[0]), "at most the 2 values"),
         (lambda: ops.permute_2D_sparse_data(torch.tensor([0]), torch.tensor([[-1, 4]]), X[:, 0]), "must be 0 or more"),
         (lambda: ops.permute_2D_sparse_data(torch.tensor([0]), LENGTHS, X[:, 0], None, 9), "add up to 3, not 9"),
     ],

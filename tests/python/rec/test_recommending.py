@@ -66,7 +66,7 @@ def test_the_report_is_what_suggesting_would_have_scored(trained):
         {user: own for user, own in shop.histories(ROWS).items() if len(own) > 2},
     )
     counts = Counter(
-        item for user, own in shop.histories(ROWS).items() for item in (own[:-2] if user in tested else own)
+        item for user, own in sorted(shop.histories(ROWS).items()) for item in (own[:-2] if user in tested else own)
     )
     ranks = {"model": [], "popular": []}
     for user, (*earlier, last) in tested.items():
@@ -79,6 +79,7 @@ def test_the_report_is_what_suggesting_would_have_scored(trained):
     found = [
         (len(own) / len(tested), sum(1 / math.log2(rank + 1) for rank in own) / len(tested)) for own in ranks.values()
     ]
+    assert report.repeated_tests == sum(own[-1] in own[:-1] for own in tested.values()) > 0
     assert (report.hit_rate, report.ndcg) == pytest.approx(found[0])
     assert (report.popular_hit_rate, report.popular_ndcg) == pytest.approx(found[1])
 
@@ -89,8 +90,11 @@ def test_held_out_events_cannot_reach_training(trained, tmp_path):
         left[user] -= 1
         is_held_out = totals[user] > 2 and left[user] < 2
         rows.append((user, f"new {time % 9}", time + 10**7) if is_held_out else (user, item, time))
+    rows.sort(key=lambda row: -row[2] if row[1].startswith("new") else 0)
     rec.train(shop.write(tmp_path / "other.csv", rows), tmp_path / "model", settings=SMALL)
     assert_close(learned(tmp_path / "model"), learned(trained[0]), rtol=0, atol=0)
+    suggested = rec.Recommender(tmp_path / "model").suggest(items=["000"], top=99)
+    assert len(suggested) == 59  # None of the new items, which have no rows.
 
 
 def test_a_disk_and_stopping_within_an_epoch_change_no_bit(file, trained, tmp_path, monkeypatch):

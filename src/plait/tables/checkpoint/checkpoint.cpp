@@ -191,7 +191,7 @@ void save(const std::filesystem::path& path, std::span<Table* const> tables, con
   const Company company = Company::of(tables);
   const Ranks& ranks = company.ranks();
   const bool leads = ranks.rank() == 0;
-  const std::string call = concat(incremental ? "an incremental save of " : "save of ", quoted_list(company.names()));
+  std::string call = concat(incremental ? "an incremental save of " : "save of ", quoted_list(company.names()));
   const auto together = [&](FunctionRef<void(Report&)> attempt) { return ranks.agree([&] { return call; }, attempt); };
 
   std::optional<Folder> folder;
