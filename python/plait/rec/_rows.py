@@ -15,7 +15,7 @@ from plait.rec._columns import USUAL_NAMES, Columns
 # Its line, user, item and time.
 Row = tuple[int, str, str, str]
 # Its line, and the texts at `Columns.places`.
-Picked = tuple[int, Sequence[str]]
+Picked = tuple[int, list[str]]
 
 MAX_TITLE_LINES = 50
 MAX_LINE = 2**20
@@ -158,6 +158,7 @@ class EventFile:
                     if described[place][1] in ("FLOAT", "DOUBLE"):  # As pandas stores whole numbers beside gaps.
                         texts[role] = rf"regexp_replace({texts[role]}, '\.0$', '')"
                 chosen = database.execute(f"SELECT {', '.join(texts)} FROM read_parquet(?)", [pattern])
-                yield from enumerate(chain.from_iterable(iter(lambda: chosen.fetchmany(65536), [])), 1)
+                rows = chain.from_iterable(iter(lambda: chosen.fetchmany(65536), []))
+                yield from enumerate(map(list, rows), 1)
         except duckdb.Error as error:
             raise ValueError(f"{self.path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None

@@ -115,20 +115,23 @@ class Padding {
 
 template <class Integer>
 void running_sums(const TensorView& x, const TensorView& out) {
+  using Bits = std::make_unsigned_t<Integer>;
   for (int64_t row = 0; row < x.shape[0]; ++row) {
     const auto* terms = reinterpret_cast<const Integer*>(x.address(row));
     auto* sums = reinterpret_cast<Integer*>(out.address(row));
-    Integer sum = sums[0] = 0;
     const int64_t count = x.shape[1];
     const int64_t stride = x.strides[1];
+    Bits sum = sums[0] = 0;
 #pragma GCC unroll 8
+    for (int64_t i = 0; i < count; ++i) sums[i + 1] = static_cast<Integer>(sum += terms[i * stride]);
+    // A sum has overflowed if its sign is neither of its terms'. Apart from the loop above, this is vector code.
+    Bits signs = 0;
+#pragma omp simd reduction(| : signs)
     for (int64_t i = 0; i < count; ++i) {
-      Integer next = 0;
-      if (__builtin_add_overflow(sum, terms[i * stride], &next)) [[unlikely]] {
-        fail("asynchronous_complete_cumsum: the sum does not fit in ", x.dtype);
-      }
-      sums[i + 1] = sum = next;
+      const Bits term = static_cast<Bits>(sums[i + 1]) - static_cast<Bits>(sums[i]);
+      signs |= (sums[i] ^ sums[i + 1]) & (term ^ sums[i + 1]);
     }
+    require(static_cast<Integer>(signs) >= 0, "asynchronous_complete_cumsum: the sum does not fit in ", x.dtype);
   }
 }
 

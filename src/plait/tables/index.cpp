@@ -8,7 +8,7 @@ namespace plait::tables {
 constexpr int64_t kSpillEntries = 16;
 
 // Scores make an entry 20 bytes. To stay within 24 an id, such shelves are fuller and grow in smaller steps.
-double Index::max_load() const { return has_scores_ ? 0.9 : 0.75; }
+double Index::max_load() const { return has_scores_ ? 0.92 : 0.75; }
 
 int64_t Index::homes_for(int number, int64_t size) const {
   const double growth = has_scores_ ? 1.1 : 1.25;
