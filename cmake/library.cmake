@@ -34,7 +34,7 @@ set_target_properties(plait PROPERTIES
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/plait)
 install(TARGETS plait EXPORT plait FILE_SET HEADERS)
-plait_install_mpi_beside(plait DESTINATION ${CMAKE_INSTALL_LIBDIR})
+plait_install_modules_beside(plait DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(EXPORT plait NAMESPACE plait:: FILE plait-config.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(plait-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/plait-config-version.cmake DESTINATION ${package_folder})

@@ -15,4 +15,4 @@ target_link_options(_native PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOU
 # With a run path to a system folder, PyTorch's OpenMP runtime could end up loaded beside another.
 set_target_properties(_native PROPERTIES SKIP_BUILD_RPATH ON)
 install(TARGETS _native LIBRARY DESTINATION plait COMPONENT python)
-plait_install_mpi_beside(_native DESTINATION plait COMPONENT python)
+plait_install_modules_beside(_native DESTINATION plait COMPONENT python)

@@ -38,15 +38,23 @@ TensorView Arguments::tensor(const char* name, bool may_be_int4, DType last_type
   const auto describe = [&](const char* attribute) {
     return std::string(nb::str(nb::handle(nb::getattr(value, attribute))).c_str());
   };
+  const char* places = gpu_ != nullptr ? "the CPU or an NVIDIA GPU" : "the CPU";
   const nb::object& capsule = capsules_.emplace_back(nb::steal(PyObject_CallOneArg(to_dlpack_.ptr(), value.ptr())));
   if (!capsule) {
     const nb::python_error error;
     require<InvalidType>(nb::hasattr(value, "layout"), name, " must be a tensor, got ", class_name(value));
-    fail(name, " must be a dense tensor on the CPU, got a ", describe("layout"), " one on ", describe("device"));
+    fail(name, " must be a dense tensor on ", places, ", got a ", describe("layout"), " one on ", describe("device"));
   }
   const nb::dlpack::dltensor* shared = tensor_in(capsule);
-  if (shared->device.device_type != nb::device::cpu::value)
-    fail(name, " must be on the CPU, got a tensor on ", describe("device"));
+  const auto [device_type, gpu] = shared->device;
+  const bool on_gpu = gpu_ != nullptr && device_type == nb::device::cuda::value;
+  if (on_gpu) {
+    require(gpu_->value_or(gpu) == gpu, name, " must be on cuda:", gpu_->value_or(gpu),
+            " like the rest, got cuda:", gpu);
+    *gpu_ = gpu;
+  } else if (device_type != nb::device::cpu::value) {
+    fail(name, " must be on ", places, ", got a tensor on ", describe("device"));
+  }
   require(shared->ndim <= TensorView::kMaxRank, name, " must have at most ", TensorView::kMaxRank, " axes, got ",
           shared->ndim);
   const bool pairs = may_be_int4 && shared->dtype == nb::dtype<uint8_t>();
@@ -55,6 +63,7 @@ TensorView Arguments::tensor(const char* name, bool may_be_int4, DType last_type
 
   TensorView view{.data = static_cast<std::byte*>(shared->data) + shared->byte_offset,
                   .dtype = *dtype,
+                  .device = on_gpu ? Device::cuda : Device::cpu,
                   .rank = std::max(shared->ndim, 1),
                   .shape = {1}};
   for (int64_t axis = shared->ndim - 1, dense = 1; axis >= 0; dense *= view.shape[axis--]) {

@@ -16,8 +16,9 @@ namespace plait::python {
 /// Tensors arrive through DLPack, without a copy or a conversion, and stay alive as long as this does.
 class Arguments {
  public:
-  /// `to_dlpack` turns a tensor into a capsule.
-  Arguments(nb::handle values, nb::handle to_dlpack) : values_(values), to_dlpack_(to_dlpack) {}
+  /// `to_dlpack` turns a tensor into a capsule. With `gpu`, tensors may be on one GPU, whose number is put there.
+  Arguments(nb::handle values, nb::handle to_dlpack, std::optional<int>* gpu = nullptr)
+      : values_(values), to_dlpack_(to_dlpack), gpu_(gpu) {}
 
   TensorView operator[](const char* name) { return tensor(name, /*may_be_int4=*/false); }
   /// It may have a type that other operators refuse.
@@ -52,6 +53,7 @@ class Arguments {
 
   nb::handle values_;
   nb::handle to_dlpack_;
+  std::optional<int>* gpu_;
   std::vector<nb::object> capsules_;
 };
 

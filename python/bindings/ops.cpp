@@ -15,6 +15,7 @@ using namespace nb::literals;
 
 uint64_t seed_of(const TensorView& seed) {
   require<InvalidType>(!seed || (seed.dtype == DType::int64 && seed.size() == 1), "seed must be one int64");
+  require(seed.device == Device::cpu, "seed must be on the CPU");
   return seed ? index_at(seed, 0) : 0;
 }
 
@@ -148,18 +149,28 @@ ops::Sinkhorn sinkhorn(Arguments& a) {
   return call;
 }
 
-/// Binds `name(arguments, to_dlpack, threads)`, which gives `function` the tuple that `read` makes of the arguments.
+/// `stream_on(gpu)` gives the address of the caller's stream.
+Stream stream_for(int threads, std::optional<int> gpu, nb::handle stream_on) {
+  if (!gpu) return {threads};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how Python has it.
+  return {threads, *gpu, reinterpret_cast<void*>(nb::cast<uintptr_t>(stream_on(*gpu)))};
+}
+
+/// Binds `name(arguments, to_dlpack, threads, stream_on)`, which gives `function` the tuple that `read` makes of the
+/// arguments.
 template <class Function, class Read>
 void define(nb::module_& module, const char* name, Function function, Read read) {
   module.def(
       name,
-      [=](const nb::dict& values, nb::handle to_dlpack, int threads) {
-        Arguments arguments(values, to_dlpack);
+      [=](const nb::dict& values, nb::handle to_dlpack, int threads, nb::handle stream_on) {
+        std::optional<int> gpu;
+        Arguments arguments(values, to_dlpack, &gpu);
         const auto parts = read(arguments);
+        const Stream stream = stream_for(threads, gpu, stream_on);
         const WithoutGil released;
-        return std::apply([&](const auto&... part) { return function(part..., Stream{threads}); }, parts);
+        return std::apply([&](const auto&... part) { return function(part..., stream); }, parts);
       },
-      "arguments"_a, "to_dlpack"_a, "threads"_a);
+      "arguments"_a, "to_dlpack"_a, "threads"_a, "stream_on"_a);
 }
 
 /// The same for an operator that takes a list of calls.
@@ -168,15 +179,17 @@ void define_for_list(nb::module_& module, const char* name, void (*function)(std
                      Call (*read)(Arguments&)) {
   module.def(
       name,
-      [=](const nb::list& list, nb::handle to_dlpack, int threads) {
+      [=](const nb::list& list, nb::handle to_dlpack, int threads, nb::handle stream_on) {
+        std::optional<int> gpu;
         std::deque<Arguments> arguments;
         std::vector<Call> calls;
         for (const nb::handle values : list)
-          calls.push_back(read(arguments.emplace_back(nb::cast<nb::dict>(values), to_dlpack)));
+          calls.push_back(read(arguments.emplace_back(nb::cast<nb::dict>(values), to_dlpack, &gpu)));
+        const Stream stream = stream_for(threads, gpu, stream_on);
         const WithoutGil released;
-        function(calls, Stream{threads});
+        function(calls, stream);
       },
-      "calls"_a, "to_dlpack"_a, "threads"_a);
+      "calls"_a, "to_dlpack"_a, "threads"_a, "stream_on"_a);
 }
 
 template <class Call>

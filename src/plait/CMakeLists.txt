@@ -15,6 +15,7 @@ add_library(plait_portable OBJECT
   core/threads.cpp
   backend/backend.cpp
   backend/cpu/dispatch.cpp
+  backend/cuda/loader.cpp
   ops/attention.cpp
   ops/checker.cpp
   ops/ffn.cpp
@@ -44,6 +45,7 @@ add_library(plait_portable OBJECT
   generate/prefix_index.cpp
   generate/runner.cpp
   generate/scheduler.cpp
+  generate/step_uploader.cpp
   generate/step_writer.cpp
   generate/tuner.cpp
   generate/tuning.cpp
@@ -76,6 +78,7 @@ target_include_directories(plait_portable SYSTEM PRIVATE ${PLAIT_JSON_INCLUDE})
 set_source_files_properties(generate/tuning.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(plait_portable PRIVATE OpenMP::OpenMP_CXX)
 
+add_subdirectory(backend/cuda)
 add_subdirectory(comm)
 add_subdirectory(tables)
 include(backend/cpu/paths.cmake)
@@ -87,4 +90,14 @@ set(PLAIT_AVX512_FLAGS ${PLAIT_AVX512_FLAGS} PARENT_SCOPE)
 function(plait_link_objects target)
   target_link_libraries(${target} PRIVATE ${PLAIT_OBJECTS} OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+endfunction()
+
+# A library looks for the modules that it loads at run time in its own folder. Further arguments go to install().
+function(plait_install_modules_beside library)
+  foreach(module plait_cuda plait_mpi)
+    if(TARGET ${module})
+      add_dependencies(${library} ${module})
+      install(TARGETS ${module} LIBRARY ${ARGN})
+    endif()
+  endforeach()
 endfunction()

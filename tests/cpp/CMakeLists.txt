@@ -24,6 +24,7 @@ add_executable(plait_tests
   search_test.cpp
   select_test.cpp
   support/kernel_test.cpp
+  support/mirror.cpp
   support/tiny_model.cpp
   tables_test.cpp)
 plait_link_objects(plait_tests)
@@ -48,6 +49,14 @@ if(PLAIT_AVX512_FLAGS AND NOT CMAKE_BUILD_TYPE STREQUAL "Sanitize")
 endif()
 
 add_test(NAME plait_tests COMMAND plait_tests --gtest_brief=1)
+
+# The sanitizers cannot follow its fibers, and under emulation it would take hours.
+if(NOT CMAKE_BUILD_TYPE STREQUAL "Sanitize" AND NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(stand_in)
+  add_test(NAME cuda_kernels_on_the_host COMMAND plait_tests --gtest_brief=1 --gtest_filter=*/cuda)
+  set_tests_properties(cuda_kernels_on_the_host PROPERTIES
+    ENVIRONMENT PLAIT_CUDA_MODULE=$<TARGET_FILE:plait_stand_in> FAIL_REGULAR_EXPRESSION " 0 tests")
+endif()
 
 # For the Python tests to run.
 if(PLAIT_PYTHON AND PLAIT_LIBRARY)

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 
 #include "plait/core/integers.h"
 #include "support/kernel_test.h"
@@ -47,7 +46,8 @@ class AttentionTest : public KernelTest {
     const int64_t page_tokens = backend().page_tokens;
     pages_each_ = ceil_div(std::ranges::max(lengths), page_tokens);
     memory_ = backend().allocate(pages_each_ * std::ssize(lengths) * backend().page_bytes(pages_));
-    pages_.data = static_cast<std::byte*>(std::memset(memory_.data(), 0xFF, memory_.size()));
+    pages_.data = memory_.data();
+    backend().copy(pages_.data, std::vector<uint8_t>(memory_.size(), 0xFF).data(), memory_.size());
     sequences_.clear();
     block_table_.clear();
     for (const int32_t length : lengths) {
@@ -87,9 +87,26 @@ class AttentionTest : public KernelTest {
     backend().run({threads}, [&] {
       backend().attention({queries.view().split_last(shape_.head_dim), pages_, kLayer, batch, block_table_, kScale,
                            shape_.window, out.view().split_last(shape_.head_dim),
-                           shape_.biased ? bias.view() : TensorView()});
+                           shape_.biased ? bias.view() : TensorView(),
+                           std::ranges::max(batch, {}, &BatchedSequence::queries).queries,
+                           std::ranges::max(batch, {}, &BatchedSequence::length).length});
     });
     return out;
+  }
+
+  void expect_float64(DType dtype, Shape shape, const std::vector<Interval>& positions) {
+    std::vector<int32_t> lengths(positions.size());
+    std::ranges::transform(positions, lengths.begin(), [](Interval each) { return static_cast<int32_t>(each.end); });
+    cache(dtype, shape, lengths);
+    const Matrix out = attend(positions, 2);
+    const float* row = out.data.data();
+    for (int64_t sequence = 0; sequence < std::ssize(positions); ++sequence) {
+      for (int64_t at = positions[sequence].begin; at < positions[sequence].end; ++at, row += out.columns) {
+        for (int64_t head = 0; head < shape.heads; ++head) {
+          ASSERT_NO_FATAL_FAILURE(expect_float64(row, sequence, at, head));
+        }
+      }
+    }
   }
 
   void expect_float64(const float* out, int64_t sequence, int64_t position, int64_t head) const {
@@ -106,7 +123,7 @@ class AttentionTest : public KernelTest {
       const auto cached_value = as_cached(pages_.dtype, &values.data[key * values.columns + shared], width);
       double score = 0;
       for (int64_t i = 0; i < width; ++i) {
-        score += round_to(rounded ? DType::bf16 : DType::f32, queries(position, head * width + i)) * cached_key[i];
+        score += round_to(rounded ? pages_.dtype : DType::f32, queries(position, head * width + i)) * cached_key[i];
       }
       const double weight = std::exp(kScale * score + (shape_.biased ? bias_of(head, key - position) : 0));
       mass += weight;
@@ -115,8 +132,8 @@ class AttentionTest : public KernelTest {
         magnitudes[i] += weight * std::abs(values(key, shared + i));
       }
     }
-    // The bf16 instruction takes the weights rounded to 8 bits.
-    const double tolerance = 2e-5 + (rounded ? 0x1p-8 : 0);
+    // Such instructions take the weights rounded too.
+    const double tolerance = 2e-5 + (!rounded ? 0 : pages_.dtype == DType::bf16 ? 0x1p-8 : 0x1p-11);
     for (int64_t i = 0; i < width; ++i) {
       ASSERT_NEAR(out[head * width + i], sums[i] / mass, tolerance * magnitudes[i] / mass)
           << pages_.dtype << ", head_dim " << width << ", position " << position << ", head " << head;
@@ -140,25 +157,26 @@ class AttentionTest : public KernelTest {
 
 TEST_P(AttentionTest, EqualsFloat64OnRaggedBatches) {
   const std::vector<Interval> positions{{0, 1}, {0, 33}, {31, 32}, {254, 258}, {513, 514}};
-  for (const DType dtype : kCacheTypes) {
+  for (const DType dtype : supported(kCacheTypes)) {
     for (const Shape shape :
          {Shape{1, 1, 1, 0}, Shape{2, 2, 17, 1}, Shape{6, 2, 32, 0}, Shape{13, 1, 8, 33}, Shape{2, 1, 65, 257},
           Shape{1, 1, KvPages::kMaxHeadDim, 5}, Shape{2, 1, 9, 0, 20, true}, Shape{2, 2, 9, 0, 1000, true}}) {
-      cache(dtype, shape, {1, 33, 32, 258, 514});
-      const Matrix out = attend(positions, 2);
-      const float* row = out.data.data();
-      for (int64_t sequence = 0; sequence < std::ssize(positions); ++sequence) {
-        for (int64_t at = positions[sequence].begin; at < positions[sequence].end; ++at, row += out.columns) {
-          for (int64_t head = 0; head < shape.heads; ++head) {
-            ASSERT_NO_FATAL_FAILURE(expect_float64(row, sequence, at, head));
-          }
-        }
-      }
+      expect_float64(dtype, shape, positions);
     }
   }
 }
 
+TEST_P(AttentionTest, EqualsFloat64OnLongPrefillsAndOnDecodingAlone) {
+  for (const DType dtype : supported(kCacheTypes)) {
+    expect_float64(dtype, {2, 1, 64, 0}, {{70, 170}});
+    expect_float64(dtype, {1, 1, 128, 100}, {{190, 260}});
+    for (const Shape shape : {Shape{2, 2, 64, 0}, Shape{4, 1, 128, 0}, Shape{2, 1, 136, 300, 0, true}})
+      expect_float64(dtype, shape, {{700, 701}, {2, 3}});
+  }
+}
+
 TEST_P(AttentionTest, DecodingAndChunksHaveTheBitsOfOnePrefill) {
+  if (on_gpu()) GTEST_SKIP() << "Only CPUs promise that.";
   constexpr int32_t kLength = 600;
   for (const DType dtype : kCacheTypes) {
     for (const int64_t window : {0, 270}) {

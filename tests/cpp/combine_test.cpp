@@ -20,7 +20,7 @@ class Combine : public KernelTest {
     return out;
   }
 };
-PLAIT_ON_EVERY_PATH(Combine);
+PLAIT_ON_CPU_PATHS(Combine);
 
 /// From the formats' definition.
 double value_of(DType dtype, uint16_t bits) {

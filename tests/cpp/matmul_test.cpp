@@ -3,6 +3,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "plait/core/integers.h"
 #include "support/kernel_test.h"
 
 namespace plait::test {
@@ -50,7 +51,7 @@ class MatmulTest : public KernelTest {
     return out;
   }
 
-  void expect_float64_product(DType dtype, Matrix x, Matrix weights) {
+  void expect_float64_product(DType dtype, Matrix x, Matrix weights, int variant = 0) {
     SCOPED_TRACE(testing::Message() << dtype << ' ' << x.rows << 'x' << x.columns << 'x' << weights.rows);
     // An identity matrix below quantised weights shows how the activations were rounded.
     const int64_t identity = weights.rows;
@@ -60,7 +61,7 @@ class MatmulTest : public KernelTest {
       for (int64_t k = 0; k < x.columns; ++k) weights(identity + k, k) = 1;
     }
     const PackedMatrix packed = pack(dtype, weights.view());
-    const Matrix out = multiply(x.view(), packed, 2);
+    const Matrix out = multiply(x.view(), packed, 2, variant);
     const Matrix w = unpack(packed);
     Matrix rounded = x;
     for (int64_t i = 0; i < std::ssize(x.data); ++i) {
@@ -92,6 +93,9 @@ class MatmulTest : public KernelTest {
   std::vector<Buffer> memory_;
 };
 
+/// For quantised weights, and the promise of the same bits.
+using CpuMatmulTest = MatmulTest;
+
 TEST_P(MatmulTest, FloatWeightsRoundToNearestEven) {
   Matrix weights = gaussian(37, 70);
   for (float& value : weights.data) value = std::ldexp(value, static_cast<int>(uniform(-28, 18)));
@@ -103,7 +107,7 @@ TEST_P(MatmulTest, FloatWeightsRoundToNearestEven) {
   }
 }
 
-TEST_P(MatmulTest, QuantisedWeightsStayClose) {
+TEST_P(CpuMatmulTest, QuantisedWeightsStayClose) {
   Matrix weights = gaussian(70, 330);
   // int4 has to beat the 0.086 of simply putting each block's extreme weight at level -8.
   for (const auto& [dtype, most] : {std::pair{DType::int8, 0.008}, std::pair{DType::int4, 0.085}}) {
@@ -114,7 +118,7 @@ TEST_P(MatmulTest, QuantisedWeightsStayClose) {
   }
 }
 
-TEST_P(MatmulTest, ALoudInputDoesNotDrownItsNeighbours) {
+TEST_P(CpuMatmulTest, ALoudInputDoesNotDrownItsNeighbours) {
   Matrix weights = gaussian(64, 640);
   for (int64_t row = 0; row < 64; ++row) weights(row, 0) *= 30;
   const Matrix stored = unpack(pack(DType::int4, weights.view()));
@@ -127,7 +131,7 @@ TEST_P(MatmulTest, PacksTransposedSourcesAlike) {
   Matrix weights = gaussian(45, 67);
   Matrix transposed(67, 45);
   for (int64_t i = 0; i < std::ssize(weights.data); ++i) transposed(i % 67, i / 67) = weights.data[i];
-  for (const DType dtype : kWeightTypes) {
+  for (const DType dtype : supported(kWeightTypes)) {
     EXPECT_EQ(unpack(pack(dtype, transposed.view().transposed())).data, unpack(pack(dtype, weights.view())).data);
   }
 }
@@ -135,17 +139,77 @@ TEST_P(MatmulTest, PacksTransposedSourcesAlike) {
 TEST_P(MatmulTest, EqualsFloat64AroundTileEdges) {
   constexpr std::array kEdges{1, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 97, 290};
   const auto edge = [&] { return kEdges[uniform(0, kEdges.size() - 1)]; };
-  for (const DType dtype : kWeightTypes) {
+  for (const DType dtype : supported(kWeightTypes)) {
     for (const int rows : {1, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25}) {
       const int64_t inputs = edge();
       expect_float64_product(dtype, gaussian(rows, inputs), gaussian(edge(), inputs));
     }
     for (const int rows : {1, 2, 3}) expect_float64_product(dtype, gaussian(rows, 40), gaussian(290, 40));
   }
-  EXPECT_LT(std::sqrt(activation_error / activation_power), 0.01);
+  EXPECT_LE(std::sqrt(activation_error), 0.01 * std::sqrt(activation_power));
 }
 
-TEST_P(MatmulTest, IntegerSumsSurviveTheWorstInputs) {
+TEST_P(MatmulTest, EveryVariantEqualsFloat64) {
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    for (int variant = 0; variant < backend().matmul_variants; ++variant) {
+      expect_float64_product(dtype, gaussian(variant % 2 == 0 ? 3 : 41, 1100), gaussian(70, 1100), variant);
+    }
+  }
+}
+
+TEST_P(MatmulTest, EachGroupMeetsItsOwnWeights) {
+  constexpr int64_t kInputs = 45;
+  constexpr int64_t kOutputs = 70;
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    for (const std::vector<int32_t>& counts : {std::vector{1, 0, 2, 0}, {0, 17, 9, 16}, {70, 0, 1, 33}}) {
+      PackedMatrix first{.dtype = dtype, .outputs = kOutputs, .inputs = kInputs, .gated = counts[0] > 0};
+      const int64_t spacing = round_up(backend().packed_bytes(first), 64);
+      const Buffer memory = backend().allocate(spacing * std::ssize(counts));
+      Matrix x = gaussian(std::reduce(counts.begin(), counts.end()), kInputs);
+      Matrix expected(x.rows, kOutputs);
+      for (int64_t group = 0, row = 0; group < std::ssize(counts); row += counts[group++]) {
+        PackedMatrix own = first;
+        own.data = memory.data() + group * spacing;
+        backend().pack({own, 0, gaussian(kOutputs, kInputs, 0.2F).view(), gaussian(kOutputs, kInputs, 0.2F).view()});
+        backend().matmul({.x = x.view().slice(0, row, counts[group]),
+                          .weights = own,
+                          .activation = Activation::silu,
+                          .out = expected.view().slice(0, row, counts[group])});
+      }
+      first.data = memory.data();
+      Matrix out(x.rows, kOutputs, NAN);
+      backend().matmul(
+          {.x = x.view(), .weights = first, .activation = Activation::silu, .out = out.view(), .groups = counts});
+      for (size_t i = 0; i < out.data.size(); ++i)
+        ASSERT_NEAR(out.data[i], expected.data[i], 2e-5) << dtype << ' ' << i;
+    }
+  }
+}
+
+TEST_P(MatmulTest, ANormMayFollowInTheSameCall) {
+  for (const auto& [rows, width] : {std::pair{2, 40}, {20, 40}, {20, 700}}) {
+    const PackedMatrix weights = pack(DType::bf16, gaussian(width, 24).view());
+    Matrix x = gaussian(rows, 24);
+    Matrix bias = gaussian(1, width);
+    Matrix gain = gaussian(1, width);
+    const Matrix residual = gaussian(rows, width);
+    std::array sums{residual, residual};
+    std::array normalised{residual, residual};
+    const auto product = [&](int i) {
+      return MatmulArgs{x.view(), weights, bias.view(), Activation::none, sums[i].view(), sums[i].view()};
+    };
+    const auto norm = [&](int i) {
+      return NormArgs{sums[i].view(), gain.view(), bias.view(), true, 0.1F, normalised[i].view()};
+    };
+    backend().matmul(product(0));
+    backend().norm(norm(0));
+    backend().matmul_and_norm(product(1), norm(1));
+    EXPECT_EQ(sums[1].data, sums[0].data);
+    EXPECT_EQ(normalised[1].data, normalised[0].data);
+  }
+}
+
+TEST_P(CpuMatmulTest, IntegerSumsSurviveTheWorstInputs) {
   // Rows that equal the weights meet the Cauchy-Schwarz bound, and equal pairs come closest to saturating.
   Matrix worst = gaussian(128, kQuantisedBlock);
   for (int64_t row = 0; row < 96; ++row) {
@@ -168,7 +232,7 @@ TEST_P(MatmulTest, FusesBiasActivationGateAndResidual) {
   Matrix bias = gaussian(2, kOutputs);
   bias(0, 0) = 200;
   bias(0, 1) = -200;
-  for (const DType dtype : kWeightTypes) {
+  for (const DType dtype : supported(kWeightTypes)) {
     const Matrix gate_sums = multiply(x.view(), pack(dtype, gate.view()));
     const Matrix up_sums = multiply(x.view(), pack(dtype, up.view()));
     for (int variant = 0; variant < 12; ++variant) {
@@ -187,11 +251,11 @@ TEST_P(MatmulTest, FusesBiasActivationGateAndResidual) {
   }
 }
 
-TEST_P(MatmulTest, RowsHaveTheSameBitsHoweverTheyAreBlocked) {
+TEST_P(CpuMatmulTest, RowsHaveTheSameBitsHoweverTheyAreBlocked) {
   // Enough rows for several bands, long enough to be summed in several runs.
   Matrix x = gaussian(140, 7000);
   Matrix weights = gaussian(33, 7000);
-  for (const DType dtype : kWeightTypes) {
+  for (const DType dtype : supported(kWeightTypes)) {
     const PackedMatrix packed = pack(dtype, weights.view());
     const Matrix together = multiply(x.view(), packed, 3);
     for (int64_t first = 0, count = 1; first + count <= x.rows; first += 4 * count++) {
@@ -202,7 +266,7 @@ TEST_P(MatmulTest, RowsHaveTheSameBitsHoweverTheyAreBlocked) {
 }
 
 TEST_P(MatmulTest, NanReachesOnlyItsOwnRowAndOutput) {
-  for (const DType dtype : kWeightTypes) {
+  for (const DType dtype : supported(kWeightTypes)) {
     Matrix x = gaussian(3, 50);
     Matrix weights = gaussian(5, 50);
     x(1, uniform(0, 49)) = weights(2, uniform(0, 49)) = NAN;
@@ -212,7 +276,7 @@ TEST_P(MatmulTest, NanReachesOnlyItsOwnRowAndOutput) {
 }
 
 TEST_P(MatmulTest, ZerosGiveZerosAndNoRowsGiveNothing) {
-  for (const DType dtype : kWeightTypes) {
+  for (const DType dtype : supported(kWeightTypes)) {
     const PackedMatrix zeros = pack(dtype, Matrix(4, 40).view());
     EXPECT_EQ(multiply(Matrix(2, 40).view(), zeros).data, std::vector<float>(8));
     EXPECT_EQ(unpack(zeros).data, std::vector<float>(160));
@@ -220,7 +284,7 @@ TEST_P(MatmulTest, ZerosGiveZerosAndNoRowsGiveNothing) {
   }
 }
 
-TEST_P(MatmulTest, EveryVariantHasTheSameBits) {
+TEST_P(CpuMatmulTest, EveryVariantHasTheSameBits) {
   Matrix x = gaussian(150, 1100);
   for (const DType dtype : {DType::bf16, DType::int4}) {
     const PackedMatrix weights = pack(dtype, gaussian(70, x.columns).view());
@@ -235,6 +299,7 @@ TEST_P(MatmulTest, EveryVariantHasTheSameBits) {
 }
 
 PLAIT_ON_EVERY_PATH(MatmulTest);
+PLAIT_ON_CPU_PATHS(CpuMatmulTest);
 
 }  // namespace
 }  // namespace plait::test

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <numeric>
@@ -84,6 +85,27 @@ TEST_P(RowsTest, GathersRows) {
   const std::vector<int32_t> rows{4, 0, 4};
   backend().gather({x.view(), rows, out.view()});
   for (int64_t i = 0; i < std::ssize(out.data); ++i) ASSERT_EQ(out.data[i], x(rows[i / 19], i % 19));
+}
+
+TEST_P(RowsTest, RoutesToTheBestExperts) {
+  for (const int64_t experts : {3, 64, 150}) {
+    for (const bool renormalise : {false, true}) {
+      Matrix logits = gaussian(1, experts, 2);
+      std::vector<int32_t> ids(3);
+      Matrix weights(1, 3);
+      backend().route(
+          {logits.view(), renormalise, TensorView::contiguous(ids.data(), DType::int32, {1, 3}), weights.view()});
+      std::vector<int32_t> order(experts);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::sort(order, {}, [&](int32_t expert) { return -logits(0, expert); });
+      double mass = 0;
+      for (int64_t k = 0; k < (renormalise ? 3 : experts); ++k) mass += std::exp(double{logits(0, order[k])});
+      for (int64_t k = 0; k < 3; ++k) {
+        ASSERT_EQ(ids[k], order[k]);
+        ASSERT_NEAR(weights(0, k), std::exp(double{logits(0, order[k])}) / mass, 1e-6);
+      }
+    }
+  }
 }
 
 PLAIT_ON_EVERY_PATH(RowsTest);

@@ -77,7 +77,7 @@ TEST_P(EmbeddingsTest, TrainToTheBitsOfEveryOtherPath) {
     const Matrix gradients = gaussian(4, width);
     for (const UpdateRule::Kind kind : {sgd, adagrad, rowwise_adagrad, adam, ftrl}) {
       const Matrix ours = trained_rows(backend(), gradients, kind);
-      const Matrix best = trained_rows(find_backend("cpu"), gradients, kind);
+      const Matrix best = trained_rows(find_backend(Device::cpu), gradients, kind);
       for (size_t i = 0; i < ours.data.size(); ++i)
         ASSERT_NEAR(ours.data[i], best.data[i], kind == rowwise_adagrad ? 1e-6 : 0);
     }
@@ -107,7 +107,7 @@ TEST_P(EmbeddingsTest, SumBagsAsFloat64Does) {
   }
 }
 
-PLAIT_ON_EVERY_PATH(EmbeddingsTest);
+PLAIT_ON_CPU_PATHS(EmbeddingsTest);
 
 TEST(TableTest, CountsOccurrencesOnTwoHostsAndResumesOnOneRank) {
   constexpr int64_t kDim = 200;

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -5,6 +6,7 @@ from huggingface_hub import snapshot_download
 
 import plait
 from checkpoints import copy_model, write_model
+from devices import REAL_GPU, STAND_IN, move_to_gpu
 from reference import Reference
 from vocabularies import write_byte_level
 from waiting import POSITIONS
@@ -20,6 +22,13 @@ def tiny(tmp_path_factory):
 def folder(tiny, tmp_path):
     """A copy of `tiny` to edit."""
     return copy_model(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        move_to_gpu(monkeypatch)
+    return request.param
 
 
 @pytest.fixture
@@ -66,5 +75,6 @@ def tiny_t5(tmp_path_factory):
 
 
 def pytest_configure():
+    os.environ["PLAIT_CUDA_MODULE"] = "" if REAL_GPU else str(STAND_IN)
     # A shell's background job ignores Ctrl-C and passes that on, but some tests need to send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 import plait
 from checkpoints import ENCODER_DECODERS, VOCAB_SIZE, edit_json, random_ids, write_model
+from devices import on_both
 from reference import Reference, assert_same_beams
 from test_families import FAMILIES, load
 from waiting import ENDLESS, assert_idle, wait_until
@@ -43,7 +44,7 @@ def random_options(dice, reference, prompt):
     return options | {name: extras[name] for name in dice.sample(sorted(extras), 3)}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *ENCODER_DECODERS])
+@on_both("family", [*FAMILIES, *ENCODER_DECODERS], sample=0)
 def test_a_seeded_grid_of_options(tmp_path, family):
     generator, reference, dice = load(write_model(tmp_path, family)), Reference(tmp_path), random.Random(family)
     prompts = [random_ids(dice.choice([1, 7, 31, 40]), seed=index) for index in range(14)]
@@ -83,7 +84,7 @@ def search_by_definition(
     return pool
 
 
-@pytest.mark.parametrize(("rate", "alpha"), [(0.0, 0.6), (0.3, 0.0), (1.0, 2.0), (100.0, 0.6)])
+@on_both("rate,alpha", [(0.0, 0.6), (0.3, 0.0), (1.0, 2.0), (100.0, 0.6)], sample=2)
 def test_diversity_and_the_other_length_penalty(tiny_t5, rate, alpha):
     reference, source = Reference(tiny_t5), random_ids(9)
     eos = reference.generate(source, max_new_tokens=3, no_repeat_ngram_size=1)[-1]
@@ -115,6 +116,7 @@ def test_stop_strings_end_beams(generator, reference, tiny):
     assert_same_beams(result, reference.beams(prompt, tokenizer=AutoTokenizer.from_pretrained(tiny), **options))
 
 
+@on_both(sample=0)
 def test_sampled_beams_have_the_distribution_of_transformers(generator, reference):
     prompt, draws = random_ids(3), 600
     options = {"num_beams": 2, "do_sample": True, "max_new_tokens": 2, "top_k": 4, "temperature": 0.7}
@@ -147,6 +149,7 @@ def test_all_beams_must_fit_the_budget(generator, tiny):
         small.generate([[5]], num_beams=4, max_new_tokens=30)
 
 
+@on_both()
 def test_fewer_sequences_than_beams_or_none(generator):
     options = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 1}
     (result,) = generator.generate([[5]], suppress_tokens=range(2, VOCAB_SIZE), **options)

@@ -9,8 +9,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import plait
 from checkpoints import ABSENT, ENCODER_DECODERS, VOCAB_SIZE, edit_json, edit_tensors, random_ids, write_model
+from devices import name_of, on_both
 from reference import Reference
-from test_families import TOLERANCE, load, name_of
+from test_families import TOLERANCE, load
 
 SOURCE, TARGET = random_ids(171), random_ids(150, seed=1)  # beyond T5's last bucket
 
@@ -39,7 +40,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize(("family", "config"), SHAPES, ids=name_of)
+@on_both("family,config", SHAPES, sample=len(ENCODER_DECODERS))
 def test_shapes_and_settings(tmp_path, family, config):
     assert_equals_transformers(write_model(tmp_path, family, **config))
 
@@ -86,8 +87,11 @@ def test_a_tied_matrix_under_any_of_its_names_is_held_once(tmp_path, family, pre
         assert load(tmp_path).info.weight_bytes == plain.info.weight_bytes
 
 
-@pytest.mark.parametrize("weight_dtype", ["f32", "f16", "bf16", "int8", "int4"])
-def test_t5_stays_finite_with_activations_beyond_f16(tmp_path, weight_dtype):
+@on_both("weight_dtype", ["f16", "f32", "bf16", "int8", "int4"], sample=1)
+def test_t5_stays_finite_with_activations_beyond_f16(tmp_path, device, weight_dtype):
+    if device == "cuda" and weight_dtype.startswith("int"):
+        pytest.skip("only CPUs take quantised weights")
+
     def loud(name):
         return 300 if "DenseReluDense" in name else 1
 

@@ -7,6 +7,7 @@ import torch
 
 import plait
 from checkpoints import ABSENT, VOCAB_SIZE, edit_json, edit_tensors, random_ids, write_model
+from devices import name_of, on_both
 from reference import Reference
 
 PROMPT = random_ids(71)
@@ -27,13 +28,6 @@ def assert_equals_transformers(folder):
     assert generator.log_probs([PROMPT])[0] + result.log_probs == pytest.approx(expected, abs=TOLERANCE)
 
 
-def name_of(value):
-    """A test's id."""
-    if isinstance(value, dict):
-        return ",".join(f"{key}={name_of(part)}" for key, part in value.items())
-    return "absent" if value is ABSENT else str(value)
-
-
 SHAPES = [
     *((family, {}) for family in FAMILIES),
     *((family, {"tie_word_embeddings": family != "gpt2"}) for family in FAMILIES),
@@ -48,7 +42,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize(("family", "config"), SHAPES, ids=name_of)
+@on_both("family,config", SHAPES, sample=len(FAMILIES))
 def test_shapes(tmp_path, family, config):
     assert_equals_transformers(write_model(tmp_path, family, **config))
 
@@ -96,7 +90,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize(("family", "config"), SETTINGS, ids=name_of)
+@on_both("family,config", SETTINGS, sample=0)
 def test_settings_that_change_the_output(tmp_path, family, config):
     plain = load(write_model(tmp_path, family)).log_probs([PROMPT])[0]
     edit_json(tmp_path / "config.json", **config)
@@ -149,7 +143,7 @@ def test_shards(tmp_path):
     assert_equals_transformers(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@on_both("family", ["gpt2", "qwen3"], sample=1)
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
 def test_16_bit_files(tmp_path, family, name, dtype):
     assert_equals_transformers(write_model(tmp_path, family, dtype=dtype))

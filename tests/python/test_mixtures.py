@@ -5,7 +5,8 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from checkpoints import ABSENT, MIXTURES, edit_json, edit_tensors, random_ids, write_model
-from test_families import PROMPT, assert_equals_transformers, load, name_of
+from devices import on_both
+from test_families import PROMPT, assert_equals_transformers, load
 
 SHAPES = [
     *((family, {}) for family in MIXTURES),
@@ -28,7 +29,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize(("family", "config"), SHAPES, ids=name_of)
+@on_both("family,config", SHAPES, sample=len(MIXTURES))
 def test_shapes(tmp_path, family, config):
     assert_equals_transformers(write_model(tmp_path, family, **config))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from devices import on_both
 from paddle_models import VOCABULARY, PrefixModel, TransformerBase
 from reference import assert_same_beams
 from test_beams import search_by_definition
@@ -24,7 +25,7 @@ def assert_scores_equal(generator, model):
     assert generator.log_probs([PROMPT], [TARGET])[0] == pytest.approx(expected, abs=TOLERANCE)
 
 
-@pytest.mark.parametrize("weight_sharing", [True, False])
+@on_both("weight_sharing", [True, False], sample=1)
 def test_transformer_base(tmp_path, weight_sharing):
     model, generator = TransformerBase(tmp_path, weight_sharing=weight_sharing), load(tmp_path)
     assert_scores_equal(generator, model)
@@ -33,8 +34,8 @@ def test_transformer_base(tmp_path, weight_sharing):
     assert generator.submit(PROMPT, sequence_bias=[[[1], 1000.0]]).result().tokens == [1]  # its EOS
 
 
-@pytest.mark.parametrize(
-    ("family", "config", "labels"),
+@on_both(
+    "family,config,labels",
     [
         ("unified_transformer", {}, {}),
         ("unified_transformer", {"role_type_size": 5}, {"token_type_ids": TYPES}),

@@ -7,6 +7,7 @@ import pytest
 
 import plait
 from checkpoints import ABSENT, edit_json, random_ids, write_model
+from devices import on_both
 from reference import Reference
 
 PROMPT = random_ids(12) * 2
@@ -49,7 +50,7 @@ def plain(reference):
     return reference.generate(PROMPT, **LENGTH)
 
 
-@pytest.mark.parametrize("name", PROCESSORS)
+@on_both("name", reversed(PROCESSORS), sample=1)
 def test_processor(generator, reference, plain, name):
     options = LENGTH | PROCESSORS[name](plain)
     expected = reference.generate(PROMPT, **options)

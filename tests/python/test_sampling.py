@@ -5,6 +5,7 @@ import torch
 
 import plait
 from checkpoints import VOCAB_SIZE, edit_json, random_ids
+from devices import on_both
 
 PROMPT = random_ids(3)
 DRAWS = 3000
@@ -22,7 +23,7 @@ def assert_drawn_from(tokens, probabilities):
     assert ((counts - expected) ** 2 / expected.clamp(min=1)).sum() < freedom + 5 * (2 * freedom) ** 0.5
 
 
-@pytest.mark.parametrize(
+@on_both(
     "options",
     [
         {},  # top_k is 50
@@ -33,7 +34,7 @@ def assert_drawn_from(tokens, probabilities):
         {"top_k": 0, "min_p": 0.2},
         {"top_k": 20, "top_p": 0.8, "min_p": 0.15, "temperature": 1.3, "repetition_penalty": 0.3},
     ],
-    ids=str,
+    sample=0,
 )
 def test_distribution(generator, reference, options):
     requests = [generator.submit(PROMPT, do_sample=True, max_new_tokens=1, seed=n, **options) for n in range(DRAWS)]
@@ -49,7 +50,7 @@ def test_positions_and_sequences_draw_independently(generator):
         assert 0.4 < agreement.double().mean() < 0.6
 
 
-@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1.0}, {"temperature": 1e-6}], ids=str)
+@on_both("options", [{"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1.0}, {"temperature": 1e-6}], sample=0)
 def test_the_best_token_always_survives(generator, options):
     (sampled,) = generator.generate([PROMPT], do_sample=True, max_new_tokens=20, **options)
     assert sampled.tokens == generator.generate([PROMPT], max_new_tokens=20)[0].tokens
@@ -66,6 +67,7 @@ def test_seeds(generator):
     assert first != second
 
 
+@on_both(sample=0)
 def test_several_sequences_come_best_first(generator, reference):
     options = {"do_sample": True, "seed": 1, "max_new_tokens": 40, "num_return_sequences": 5}
     request = generator.submit(random_ids(45), **options)

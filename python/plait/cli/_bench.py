@@ -56,14 +56,15 @@ def generate(
         generator, [(1, prompt_tokens, 1), (1, 1, new_tokens), (batch_size, 1, new_tokens)], repeats
     )
     peak_memory = _peak_memory()  # before the bandwidth probe adds its buffer
-    bandwidth = _native.measure_read_bandwidth(info.threads)
-    peak_rate = _native.measure_peak_rate(info.weight_dtype, info.threads)
+    bandwidth = _native.measure_read_bandwidth(info.threads, device)
+    peak_rate = _native.measure_peak_rate(info.weight_dtype, info.threads, device)
 
     figures = {
         "model": model,
         "family": info.family,
         "weight_dtype": info.weight_dtype,
         "kv_dtype": info.kv_dtype,
+        "device": device,
         "isa": _native.system_info()["isa"],
         "threads": info.threads,
         "prompt_tokens": prompt_tokens,
@@ -124,9 +125,12 @@ def _print_figures(figures: dict[str, Any]) -> None:
     shown = figures | {name: format_size(count) for name, count in figures.items() if name.endswith("_bytes")}
     shown["peak"] = f"{figures['peak_operations_per_second'] / 1e9:,.0f} G operations/s"
     shown["bandwidth"] = f"{figures['read_bytes_per_second'] / 1e9:,.1f} GB/s"
+    shown["processor"] = (
+        "{isa}, {threads} threads".format_map(figures) if figures["device"] == "cpu" else figures["device"]
+    )
     rows = {
         "model": "{model} ({family}), {weight_dtype} weights, {kv_dtype} KV",
-        "machine": "{isa}, {threads} threads, {peak}, {bandwidth}",
+        "machine": "{processor}, {peak}, {bandwidth}",
         "load": "{load_seconds:.2f} s",
         "prefill of {prompt_tokens}": "{prefill_tokens_per_second:,.0f} tokens/s, {prefill_share_of_peak:.0%} of peak",
         "decode, 1 stream": "{decode_tokens_per_second:,.1f} tokens/s, {decode_share_of_bandwidth:.0%} of bandwidth",

@@ -18,7 +18,7 @@ Revision = Annotated[str | None, flag(_PANEL, "NAME", "The branch, tag or commit
 WeightDtype = Annotated[str, flag(_PANEL, "TYPE", "auto (as stored), f32, bf16, f16, int8 or int4.")]
 KvDtype = Annotated[str, flag(_PANEL, "TYPE", "auto, f32, bf16, f16 or int8.")]
 KvMemory = Annotated[str | None, flag(_PANEL, "SIZE", "The KV cache's budget, such as 2GiB.")]
-Device = Annotated[str, flag(_PANEL, "NAME", "Where the model runs; see `plait info`.")]
+Device = Annotated[str, flag(_PANEL, "NAME", "Where the model runs: cpu, cuda or cuda:N. See `plait info`.")]
 Threads = Annotated[int | None, flag(_PANEL, "N", "By default, the physical cores available.")]
 Ranks = Annotated[
     int | None,

@@ -16,7 +16,7 @@ def tune(
     device: _flags.Device = "cpu",
     threads: _flags.Threads = None,
 ) -> None:
-    """Time the ways to run this model's matmuls, and store the fastest for later runs. No result changes."""
+    """Time the ways to run this model's matmuls, and store the fastest for later runs. On a CPU, no result changes."""
     folder = str(locate(model, revision))
     with progress_bar("Tuning") as show:
         outcome = _native.tune(folder, weight_dtype=weight_dtype, device=device, threads=threads, on_progress=show)

@@ -31,7 +31,7 @@ class Generator:
         weight_dtype: "auto" (as stored), "f32", "bf16", "f16", "int8" or "int4".
         kv_dtype: "auto", "f32", "bf16", "f16" or "int8".
         kv_memory: The KV cache's budget, in bytes or as in "2GiB". By default, a share of the free memory.
-        device: Where the model runs.
+        device: Where the model runs: "cpu", "cuda", or a numbered GPU such as "cuda:1".
         threads: By default, the physical cores that this process may use.
         max_batch_size: The most sequences decoded together. Each beam is one.
         prefill_chunk: The most prompt tokens computed in one step.

@@ -82,7 +82,7 @@ class MoE(torch.nn.Module):
         if x.shape[-1:] != (self.router.in_features,):
             raise ValueError(f"MoE: x must be [..., {self.router.in_features}], got shape {[*x.shape]}")
         tokens = x.reshape(-1, x.shape[-1])
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             probabilities = torch.nn.functional.linear(tokens.float(), self.router.weight.float()).softmax(-1)
         weights, ids = probabilities.topk(self.top_k)
         if self.renormalize:

@@ -20,12 +20,20 @@ _LIBRARY = torch.library.Library("plait", "DEF")
 
 def launch(name: str, arguments: Arguments | list[Arguments]) -> Any:
     """Run a kernel on its arguments, among which are its outputs."""
-    return getattr(_native.ops, name)(arguments, _share, torch.get_num_threads())
+    return getattr(_native.ops, name)(arguments, _share, torch.get_num_threads(), _stream_on)
+
+
+def _stream_on(gpu: int) -> int:
+    return int(torch.cuda.current_stream(gpu).cuda_stream)
 
 
 def _share(tensor: Tensor) -> Any:
     # A view such as `z.conj().imag` has its sign in a flag, which DLPack drops.
     return to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+
+
+def _device_type(tensor: object) -> str:
+    return "cuda" if getattr(tensor, "is_cuda", False) else "cpu"
 
 
 def is_recording() -> bool:
@@ -148,10 +156,10 @@ class Operator(Kernel):
 
     def __call__(self, arguments: Arguments) -> Sequence[Tensor]:
         arguments = {name: value for name, value in arguments.items() if value is not None}
-        if self._narrowed and torch.is_autocast_enabled("cpu"):
+        if self._narrowed and torch.is_autocast_enabled(device := _device_type(arguments.get(self._narrowed[0]))):
             for name in self._narrowed:
                 if isinstance(value := arguments.get(name), Tensor) and value.is_floating_point():
-                    arguments[name] = value.to(torch.get_autocast_dtype("cpu"))
+                    arguments[name] = value.to(torch.get_autocast_dtype(device))
         if is_recording():
             return self.registered(**arguments)  # type: ignore[no-any-return]
         if torch.is_grad_enabled():

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "plait/backend/operands.h"
@@ -13,17 +14,26 @@
 
 namespace plait {
 
-/// All that the floors above know of a device. Kernels trust their arguments: callers check them.
+/// All that the floors above know of a device. Kernels trust their arguments: callers check them. A GPU's
+/// functions must be called within `run`, and those that it lacks are null.
 struct Backend {
   std::string_view name;
   Device device;
 
   Buffer (*allocate)(int64_t bytes);
   int64_t (*available_memory)();
-  /// Copies within the device or between it and the host, after the kernels launched so far.
+  /// What kind of processor it has, in no fixed form.
+  std::string (*processor)();
+  /// Copies to the device, from it or the host, after the kernels launched so far. Host memory may be reused at once.
   void (*copy)(void* destination, const void* source, int64_t bytes);
-  /// Calls `body`, whose kernels and copies run on `stream`.
+  /// Waits for the kernels launched so far, and copies to the host.
+  void (*read_back)(void* destination, const void* source, int64_t bytes);
+  /// Calls `body`, whose kernels and copies run on `stream`. If that has no `cuda`, a GPU uses a stream of this
+  /// thread's own, and waits for it. If it has, what `body` allocates it must also release.
   void (*run)(const Stream& stream, FunctionRef<void()> body);
+  /// Calls `body`, which only launches kernels, or replays an earlier call of this thread with the same `shape`.
+  /// Allocating forgets those calls.
+  void (*repeat)(std::span<const int64_t> shape, FunctionRef<void()> body);
 
   int64_t (*packed_bytes)(const PackedMatrix&);
   int matmul_variants;
@@ -34,12 +44,18 @@ struct Backend {
   /// Copies a host tensor [rows, width] of any float type to an f32 one on the device.
   void (*widen)(const TensorView& source, const TensorView& out);
   void (*matmul)(const MatmulArgs&);
+  /// One after the other. The norm's `x` is the matmul's `out`.
+  void (*matmul_and_norm)(const MatmulArgs&, const NormArgs&);
   void (*embed)(const EmbedArgs&);
   void (*gather)(const GatherArgs&);
   void (*norm)(const NormArgs&);
   void (*rope_table)(const RopeTableArgs&);
   void (*clamp)(const TensorView& x, float limit);
   void (*store_kv)(const StoreKvArgs&);
+  /// One after the other. RoPE is in place, in two chunks, on [tokens, heads, head_dim] that ends with the keys.
+  void (*rope_and_store_kv)(const ops::Rope&, const StoreKvArgs&);
+  /// In order.
+  void (*copy_pages)(const KvPages&, std::span<const PageCopy>);
   void (*attention)(const AttentionArgs&);
   void (*route)(const RouteArgs&);
   void (*select)(const SelectArgs&);
@@ -81,7 +97,14 @@ struct Backend {
   double (*measure_peak_rate)(DType);
 };
 
-/// The back end for a device such as "cpu".
-const Backend& find_backend(std::string_view device);
+const Backend& find_backend(Device device);
+
+struct NamedDevice {
+  Device device;
+  int gpu = 0;
+};
+
+/// "cpu", "cuda" or "cuda:N".
+NamedDevice parse_device(std::string_view name);
 
 }  // namespace plait

@@ -45,7 +45,7 @@ struct MatmulArgs {
   TensorView residual;  // Optional: [rows, outputs]. May be `out`.
   TensorView out;       // [rows, outputs]
   float scale = 1;
-  int variant = 0;  // One of `Backend::matmul_variants` ways to divide the work, which all give the same bits.
+  int variant = 0;  // One of `Backend::matmul_variants` ways to do the work. On a CPU all give the same bits.
   /// If given, consecutive groups of this many rows each have their own weights: matrices like `weights` follow it,
   /// each from the next cache line. There is then no bias or residual.
   std::span<const int32_t> groups;
@@ -111,6 +111,11 @@ struct KvPages {
   int64_t head_dim = 0;
 };
 
+struct PageCopy {
+  int32_t source;
+  int32_t destination;
+};
+
 /// Writes token t to slot `slots[t] % page_tokens` of page `slots[t] / page_tokens`. A page fills from its first slot.
 struct StoreKvArgs {
   TensorView keys;    // [tokens, heads, head_dim]
@@ -145,6 +150,9 @@ struct AttentionArgs {
   TensorView out;      // As `queries`.
   /// Optional: [query heads, 2·reach + 1]. Entry reach + clamp(k - q, -reach, reach) is added to the scaled score.
   TensorView position_bias;
+  /// Bounds on any sequence's queries and length, by which a GPU divides the work.
+  int64_t most_queries = 0;
+  int64_t longest = 0;
 };
 
 /// A change to one token's score. Every score processor comes down to a few of these.

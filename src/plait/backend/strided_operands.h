@@ -25,6 +25,15 @@ inline int64_t index_of(const TensorView& indices, int64_t i, int64_t j = 0) {
   return index_at(indices, i * indices.strides[0] + j * indices.strides[1]);
 }
 
+/// The bytes from a tensor's lowest element to the end of its highest, counted from its `data`.
+inline Interval footprint(const TensorView& tensor) {
+  if (tensor.size() == 0) return {};
+  Interval elements{0, 1};
+  for (int axis = 0; axis < tensor.rank; ++axis)
+    (tensor.strides[axis] < 0 ? elements.begin : elements.end) += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  return {elements.begin * bit_width(tensor.dtype) / 8, elements.end * bit_width(tensor.dtype) / 8};
+}
+
 /// One sequence of a call to attention. Places count along the second axis of q, or of k and v.
 struct StridedSequence {
   Interval query_places;  // Those whose outputs are its to write, padding included.

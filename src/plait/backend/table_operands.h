@@ -2,6 +2,7 @@
 
 // What the kernels of embedding tables take. Rows are f32, and each kernel runs on the calling thread.
 
+#include <concepts>
 #include <cstdint>
 #include <span>
 
@@ -11,7 +12,10 @@ template <class Float>
 struct RowMatrix {
   Float* operator[](int64_t row) const { return data + row * stride; }
   RowMatrix from(int64_t row) const { return {(*this)[row], stride}; }
-  operator RowMatrix<const Float>() const { return {data, stride}; }
+  template <std::same_as<const Float> Constant>
+  operator RowMatrix<Constant>() const {
+    return {data, stride};
+  }
 
   Float* data = nullptr;
   int64_t stride = 0;

@@ -44,11 +44,3 @@ if(MPI_FOUND)
   target_link_libraries(plait_mpi PRIVATE MPI::MPI_CXX Threads::Threads)
   set_target_properties(plait_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
-
-# A library looks for the MPI module in its own folder. Further arguments go to install().
-function(plait_install_mpi_beside library)
-  if(TARGET plait_mpi)
-    add_dependencies(${library} plait_mpi)
-    install(TARGETS plait_mpi LIBRARY ${ARGN})
-  endif()
-endfunction()

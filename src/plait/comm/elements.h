@@ -20,7 +20,7 @@ inline void copy(std::span<std::byte> to, const std::byte* from) {
 /// An average is divided once all `ranks` have contributed. Until then, give 1.
 inline void combine(std::span<std::byte> to, std::span<const std::byte* const> sources, const Signature& call,
                     int ranks) {
-  static const Backend& cpu = find_backend("cpu");
+  static const Backend& cpu = find_backend(Device::cpu);
   cpu.combine({.sources = sources,
                .out = to.data(),
                .count = std::ssize(to) / (bit_width(call.dtype) / 8),

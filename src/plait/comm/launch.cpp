@@ -4,10 +4,10 @@
 
 #include <charconv>
 #include <cstdlib>
-#include <filesystem>
 
 #include "plait/comm/rendezvous.h"
 #include "plait/core/check.h"
+#include "plait/core/system.h"
 
 namespace plait::comm {
 namespace {
@@ -40,12 +40,9 @@ int slurm_local_size() {
   return 0;
 }
 
-/// The module lies beside the library that holds this code. It stays loaded, as MPI needs.
+/// The module stays loaded, as MPI needs.
 std::unique_ptr<Transport> load_mpi(std::string& problem) {
-  Dl_info self{};
-  dladdr(reinterpret_cast<const void*>(&load_mpi), &self);
-  const std::filesystem::path path = std::filesystem::absolute(self.dli_fname).replace_filename("libplait_mpi.so");
-  void* module = dlopen(path.c_str(), RTLD_NOW);
+  void* module = dlopen(beside_this_library("libplait_mpi.so").c_str(), RTLD_NOW);
   void* make = module != nullptr ? dlsym(module, "plait_make_transport") : nullptr;
   if (make != nullptr) return std::unique_ptr<Transport>(reinterpret_cast<Transport* (*)()>(make)());
   problem = dlerror();

@@ -26,10 +26,14 @@ constexpr double random_fraction(uint64_t seed, uint32_t stream, uint32_t positi
   return static_cast<double>((uint64_t{bits[0]} << 32 | bits[1]) >> 11) * 0x1p-53;
 }
 
-/// Sorting items by log-probability plus this noise draws them without replacement. `draw` is a random fraction.
+/// Above 0 and below 1, for one item of a `draw`, which is a random fraction.
+constexpr double gumbel_fraction(double draw, int32_t item) {
+  return random_fraction(std::bit_cast<uint64_t>(draw), 0, item) + 0x1p-60;
+}
+
+/// Sorting items by log-probability plus this noise draws them without replacement.
 inline float gumbel_noise(double draw, int32_t item) {
-  constexpr double kAboveZero = 0x1p-60;
-  return static_cast<float>(-std::log(-std::log(random_fraction(std::bit_cast<uint64_t>(draw), 0, item) + kAboveZero)));
+  return static_cast<float>(-std::log(-std::log(gumbel_fraction(draw, item))));
 }
 
 }  // namespace plait

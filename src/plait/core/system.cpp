@@ -1,5 +1,6 @@
 #include "plait/core/system.h"
 
+#include <dlfcn.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -131,6 +132,12 @@ fs::path user_cache_folder() {
 int default_threads() {
   static const int kThreads = Machine().usable_cores();
   return kThreads;
+}
+
+fs::path beside_this_library(const char* name) {
+  Dl_info self{};
+  dladdr(reinterpret_cast<const void*>(&beside_this_library), &self);
+  return fs::absolute(self.dli_fname).replace_filename(name);
 }
 
 }  // namespace plait

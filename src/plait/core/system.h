@@ -43,4 +43,7 @@ inline void spin_once() {
 /// $XDG_CACHE_HOME or ~/.cache; empty if neither can be known.
 std::filesystem::path user_cache_folder();
 
+/// A file in the folder of the library that holds this code, where its modules are installed.
+std::filesystem::path beside_this_library(const char* name);
+
 }  // namespace plait

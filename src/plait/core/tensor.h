@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <utility>
 
 #include "plait/core/dtype.h"
@@ -16,6 +17,9 @@ enum class Device : uint8_t { cpu, cuda };
 /// Where kernels run, one after another. On a CPU that is a team of threads.
 struct Stream {
   int threads = 0;  // 0 means the physical cores that affinity and cgroups allow.
+  int gpu = 0;      // The GPU that holds the tensors, if one does.
+  /// A cudaStream_t. Operators queue their work on it, or else on the default stream, and do not wait for the end.
+  std::optional<void*> cuda{};
 };
 
 /// A strided view of elements that someone else owns. Strides count elements. The default view means "absent".

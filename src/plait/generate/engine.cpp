@@ -12,7 +12,9 @@ constexpr int64_t kIdleKvBytes = 16 * kMiB;
 
 Scheduler make_scheduler(const Model& model, const GeneratorOptions& options) {
   const int64_t page_bytes = model.backend.page_bytes(model.kv);
-  const int64_t idle_pages = options.kv_memory ? model.kv_pages : kIdleKvBytes / page_bytes;
+  // A GPU's memory is taken whether or not it is written.
+  const bool is_taken = options.kv_memory || model.backend.device != Device::cpu;
+  const int64_t idle_pages = is_taken ? model.kv_pages : kIdleKvBytes / page_bytes;
   // Otherwise a token's keys depend on more than the tokens before it.
   const bool shares_prefixes = !model.network.encoder && !model.network.bidirectional_prompt;
   return {KvCache(model.kv_pages, model.backend.page_tokens, idle_pages, shares_prefixes),
@@ -79,9 +81,13 @@ GeneratorStats Engine::stats() {
 void Engine::serve() {
   while (await_arrivals()) {
     // The team of threads stays together for as long as there is work, and sleeps when there is none.
-    model_.backend.run(model_.stream, [&] {
-      while (take_news()) step();
-    });
+    try {
+      model_.backend.run(model_.stream, [&] {
+        while (take_news()) step();
+      });
+    } catch (...) {  // The device itself has failed.
+      while (take_news()) scheduler_.fail_running(std::current_exception());
+    }
     tell_followers(Bulletin::Order::rest);
   }
   tell_followers(Bulletin::Order::close);

@@ -33,6 +33,20 @@ void check_options(const GeneratorOptions& options) {
   require(is_float(kv_dtype) || kv_dtype == DType::int8, "kv_dtype must be f32, bf16, f16 or int8, got ", kv_dtype);
 }
 
+void check_for_gpu(const GeneratorOptions& options, const Peers& peers) {
+  for (const auto& [name, dtype] : {std::pair("weight_dtype", options.weight_dtype), {"kv_dtype", options.kv_dtype}}) {
+    const DType given = dtype.value_or(DType::f32);
+    require(is_float(given), name, " must be f32, bf16 or f16 on a GPU, got ", given);
+  }
+  require(peers.alone(), "a model on a GPU cannot be split among ranks, got ", peers.shard().ranks);
+}
+
+/// What to try if the weights do not fit.
+std::string_view narrower_than(DType weights, Device device) {
+  if (device == Device::cuda) return weights == DType::f32 ? "; bf16 weights need half" : "";
+  return weights == DType::int4 ? "" : "; a narrower weight type, such as int4, needs less";
+}
+
 DType default_kv_dtype(DType weights, DType stored) {
   if (is_float(weights)) return weights;
   return stored == DType::bf16 ? DType::bf16 : DType::f16;
@@ -97,9 +111,8 @@ void compare_with_peers(const Model& model, int64_t checkpoint, DType weight_dty
   }
 }
 
-Model load_share(const std::filesystem::path& folder, const GeneratorOptions& options, Peers& peers) {
-  check_options(options);
-  const Backend& backend = find_backend(options.device);
+Model load_share(const std::filesystem::path& folder, const GeneratorOptions& options, const Backend& backend,
+                 const Stream& stream, Peers& peers) {
   const Json config = Json::read(folder / "config.json");
   const Family& family = find_family(config);
   const StoredTensors stored = open_checkpoint(folder);
@@ -109,13 +122,12 @@ Model load_share(const std::filesystem::path& folder, const GeneratorOptions& op
   const DType weight_dtype = outline.decoder.layers.front().attention.qkv.weights.dtype;
   const int64_t needed = survey.bytes() + kWorkingMemory;
   const int64_t available = backend.available_memory() / peers.on_this_host();
-  require<OutOfMemoryError>(needed <= available, "the model needs ", ByteCount{needed}, " of memory as ", weight_dtype,
-                            ", but ", ByteCount{available}, " is available",
-                            weight_dtype == DType::int4 ? "" : "; a narrower weight type, such as int4, needs less");
+  require<OutOfMemoryError>(needed <= available, "the model needs ", ByteCount{needed}, " of ",
+                            backend.device == Device::cpu ? "" : "GPU ", "memory as ", weight_dtype, ", but ",
+                            ByteCount{available}, " is available", narrower_than(weight_dtype, backend.device));
 
   Model model{.backend = backend,
-              .stream = {.threads = static_cast<int>(options.threads.value_or(
-                             std::max<int64_t>(default_threads() / peers.on_these_cpus(), 1)))},
+              .stream = stream,
               .defaults = Defaults(folder, outline.decoder.vocabulary, outline.tokens),
               .network = std::move(outline)};
   model.kv = {.dtype = options.kv_dtype.value_or(default_kv_dtype(weight_dtype, survey.stored_dtype())),
@@ -132,7 +144,7 @@ Model load_share(const std::filesystem::path& folder, const GeneratorOptions& op
   };
   model.weight_memory = backend.allocate(survey.bytes());
   Weights weights(backend, stored, options.weight_dtype, peers.shard(), model.weight_memory.data(), report);
-  backend.run(model.stream, [&] { model.network = family.describe(config, weights); });
+  with_threads(stream.threads, [&] { model.network = family.describe(config, weights); });
   report(survey.bytes());
   const Tuning tuning(backend, model.stream);
   for_each_linear(model.network, [&](Linear& linear, Use) { linear.variants = tuning.find(linear.weights); });
@@ -145,7 +157,17 @@ Model load_share(const std::filesystem::path& folder, const GeneratorOptions& op
 
 Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, Peers& peers) {
   std::optional<Model> model;
-  peers.together([&] { model.emplace(load_share(folder, options, peers)); });
+  peers.together([&] {
+    check_options(options);
+    const auto [device, gpu] = parse_device(options.device);
+    if (device == Device::cuda) check_for_gpu(options, peers);
+    const Backend& backend = find_backend(device);
+    const int64_t threads = options.threads.value_or(std::max<int64_t>(default_threads() / peers.on_these_cpus(), 1));
+    const Stream stream{.threads = static_cast<int>(threads), .gpu = gpu};
+    const auto load = [&] { model.emplace(load_share(folder, options, backend, stream, peers)); };
+    // A team of threads would only spin while the checkpoint is checked and ranks wait for each other.
+    device == Device::cpu ? load() : backend.run(stream, load);
+  });
   return std::move(model).value();
 }
 

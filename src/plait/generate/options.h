@@ -27,6 +27,7 @@ struct GeneratorOptions {
   std::optional<DType> kv_dtype{};
   /// The most bytes of cached keys and values. By default, half of the memory that the weights leave.
   std::optional<int64_t> kv_memory{};
+  /// "cpu", or "cuda" or "cuda:N", which take only float types and one rank.
   std::string device = "cpu";
   /// By default, the physical cores that affinity and cgroups allow.
   std::optional<int64_t> threads{};

@@ -1,6 +1,7 @@
 #include "plait/generate/runner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "plait/generate/tuning.h"
 
@@ -10,26 +11,38 @@ namespace {
 /// Logits are computed at most this many rows at a time, which bounds their memory.
 constexpr int64_t kLogitRows = 72;
 
+NormArgs norm_args(const Norm& norm, const TensorView& x, const TensorView& out) {
+  return {.x = x, .gain = norm.gain, .bias = norm.bias, .centred = norm.centred, .epsilon = norm.epsilon, .out = out};
+}
+
 }  // namespace
 
 std::span<const Choice> Runner::run(const Step& step) {
-  const int64_t page_bytes = backend_.page_bytes(model_.kv);
-  for (const auto [source, destination] : step.copies) {
-    backend_.copy(model_.kv.data + destination * page_bytes, model_.kv.data + source * page_bytes, page_bytes);
-  }
-  if (!step.encoder.tokens.empty()) encode(step);
-  choose(step, decode(step));
+  const UploadedStep uploaded = uploader_.upload(step);
+  choices_.resize(step.choices());
+  const auto choices = device_choices_.array<Choice>(choices_.size());
+  backend_.copy_pages(model_.kv, uploaded.copies);
+  const bool encodes = !step.encoder.tokens.empty();
+  if (encodes) encode(uploaded);
+  const auto compute = [&] { choose(uploaded, decode(uploaded), choices); };
+  // Steps that only decode come again and again in the same shape.
+  const bool recurs = !encodes && step.output_rows.size() == step.decoder.tokens.size();
+  recurs ? backend_.repeat(uploader_.shape(), compute) : compute();
+  backend_.read_back(choices_.data(), choices.data(), static_cast<int64_t>(choices.size_bytes()));
   return choices_;
 }
 
 /// Leaves the sources' keys and values for every layer of the decoder in the cache.
-void Runner::encode(const Step& step) {
+void Runner::encode(const UploadedStep& step) {
   const Stack& encoder = network_.encoder.value();
-  KvPages scratch{.layers = 1,
+  // A GPU needs 16 bits for its tensor cores.
+  KvPages scratch{.dtype = backend_.device == Device::cpu ? DType::f32 : model_.kv.dtype,
+                  .layers = 1,
                   .heads = peers_.shard().of_heads(encoder.heads, encoder.kv_heads).keys.size(),
                   .head_dim = encoder.head_dim};
-  scratch.data = encoder_pages_.array<std::byte>(step.encoder.block_table.size() * backend_.page_bytes(scratch)).data();
-  const Pass pass = begin(encoder, step.encoder, scratch);
+  scratch.data =
+      encoder_pages_.array<std::byte>(step.encoder.own.block_table.size() * backend_.page_bytes(scratch)).data();
+  Pass pass = begin(encoder, step.encoder, scratch);
   for (const Layer& layer : encoder.layers) {
     add_output_of_part(pass, layer.attention_norm, layer.attention.out, attend_to_self(pass, layer, 0));
     feed_forward(pass, layer);
@@ -37,36 +50,32 @@ void Runner::encode(const Step& step) {
 
   const TensorView encoded = end(pass);
   const Stack& decoder = network_.decoder;
-  const auto slots = slots_.upload(step.source_slots);
   for (int64_t index = 0; index < std::ssize(decoder.layers); ++index) {
     const Linear& key_value = decoder.layers[index].cross_attention.value().key_value;
     const TensorView both = project(key_value, encoded, wide_).split_last(decoder.head_dim);
     backend_.store_kv({.keys = both.slice(1, 0, model_.kv.heads),
                        .values = both.slice(1, model_.kv.heads, model_.kv.heads),
-                       .slots = slots,
+                       .slots = step.source_slots,
                        .pages = model_.kv,
                        .layer = index});
   }
 }
 
 /// The final hidden state of each of the step's output rows.
-TensorView Runner::decode(const Step& step) {
+TensorView Runner::decode(const UploadedStep& step) {
   Pass pass = begin(network_.decoder, step.decoder, model_.kv);
-  const Keys source{model_.kv, cross_sequences_.upload(step.cross_sequences),
-                    cross_block_table_.upload(step.cross_block_table)};
   for (int64_t index = 0; index < std::ssize(pass.stack.layers); ++index) {
     const Layer& layer = pass.stack.layers[index];
     const auto& cross = layer.cross_attention;
     TensorView attended = attend_to_self(pass, layer, index);
     if (cross) {
       add_output_of_part(pass, layer.attention_norm, layer.attention.out, attended);
-      attended = attend_to_source(pass, layer, source, index);
+      attended = attend_to_source(pass, layer, step.sources, index);
     }
     if (&layer == &pass.stack.layers.back()) {
       // The other rows have now left their keys and values, which is all they were for.
-      const auto rows = output_rows_.upload(step.output_rows);
-      attended = keep_rows(rows, attended, wide_);
-      pass.x = keep_rows(rows, pass.x, output_residual_);
+      attended = keep_rows(step.output_rows, attended, wide_);
+      pass.x = keep_rows(step.output_rows, pass.x, output_residual_);
     }
     add_output_of_part(pass, cross ? cross->norm : layer.attention_norm, cross ? cross->out : layer.attention.out,
                        attended);
@@ -74,26 +83,21 @@ TensorView Runner::decode(const Step& step) {
   }
   const auto& transform = network_.head_transform;
   if (!transform) return end(pass);
-  const TensorView transformed = project(transform->dense, end(pass), narrow_, transform->activation);
+  const TensorView transformed = project(transform->dense, end(pass), normalised_, transform->activation);
   return normalise(transform->norm, transformed, transformed);
 }
 
-void Runner::choose(const Step& step, const TensorView& hidden) {
-  choices_.resize(step.choices());
-  const auto selections = selections_.upload(step.selections);
-  const auto edits = edits_.upload(step.edits);
-  const auto choices = device_choices_.array<Choice>(choices_.size());
+void Runner::choose(const UploadedStep& step, const TensorView& hidden, std::span<Choice> choices) {
   const int64_t parts = ceil_div(hidden.shape[0], kLogitRows);
   for (int64_t part = 0; part < parts; ++part) {
     const Interval rows = share(hidden.shape[0], parts, part);
     const TensorView logits = logits_of(hidden.slice(0, rows.begin, rows.size()));
-    if (choices_.empty()) continue;
+    if (choices.empty()) continue;
     backend_.select({.logits = logits,
-                     .selections = selections.subspan(rows.begin, rows.size()),
-                     .edits = edits,
+                     .selections = step.selections.subspan(rows.begin, rows.size()),
+                     .edits = step.edits,
                      .choices = choices});
   }
-  backend_.copy(choices_.data(), choices.data(), static_cast<int64_t>(choices.size_bytes()));
 }
 
 /// Only rank 0 gets them.
@@ -118,29 +122,27 @@ TensorView Runner::logits_of(const TensorView& hidden) {
   return logits;
 }
 
-Runner::Pass Runner::begin(const Stack& stack, const TokenBatch& batch, const KvPages& pages) {
+Runner::Pass Runner::begin(const Stack& stack, const UploadedBatch& batch, const KvPages& pages) {
   const int64_t tokens = std::ssize(batch.tokens);
-  const auto positions = positions_.upload(batch.positions);
   Pass pass{.stack = stack,
+            .batch = batch,
+            .pages = pages,
             .heads = peers_.shard().of_heads(stack.heads, stack.kv_heads),
-            .x = residual_.matrix(tokens, stack.width),
-            .own = {pages, sequences_.upload(batch.sequences), block_table_.upload(batch.block_table)},
-            .slots = slots_.upload(batch.slots)};
+            .x = residual_.matrix(tokens, stack.width)};
   if (const auto& rope = stack.rope) {
     const TensorView both = rope_table_.matrix(tokens, 2 * stack.head_dim);
     pass.cos = both.slice(1, 0, stack.head_dim);
     pass.sin = both.slice(1, stack.head_dim, stack.head_dim);
-    backend_.rope_table({positions, rope->frequencies, rope->magnitude, pass.cos, pass.sin});
+    backend_.rope_table({batch.positions, rope->frequencies, rope->magnitude, pass.cos, pass.sin});
   }
-  embed(stack, batch, positions, pass.x);
+  embed(stack, batch, pass.x);
   return pass;
 }
 
-void Runner::embed(const Stack& stack, const TokenBatch& batch, std::span<const int32_t> positions,
-                   const TensorView& x) {
+void Runner::embed(const Stack& stack, const UploadedBatch& batch, const TensorView& x) {
   const Embeddings& embeddings = stack.embeddings;
   backend_.embed({.table = embeddings.tokens,
-                  .ids = ids_.upload(batch.tokens),
+                  .ids = batch.tokens,
                   .first_row = static_cast<int32_t>(-peers_.shard().of(stack.vocabulary).begin),
                   .padding_id = embeddings.padding_id,
                   .scale = embeddings.scale,
@@ -149,13 +151,13 @@ void Runner::embed(const Stack& stack, const TokenBatch& batch, std::span<const 
   const auto add = [&](const PackedMatrix& table, std::span<const int32_t> ids, int32_t first_row = 0) {
     backend_.embed({.table = table, .ids = ids, .first_row = first_row, .accumulate = true, .out = x});
   };
-  if (embeddings.positions) add(*embeddings.positions, positions, embeddings.first_position);
-  if (embeddings.token_types) add(*embeddings.token_types, ids_.upload(batch.token_types));
-  if (embeddings.roles) add(*embeddings.roles, ids_.upload(batch.roles));
+  if (embeddings.positions) add(*embeddings.positions, batch.positions, embeddings.first_position);
+  if (embeddings.token_types) add(*embeddings.token_types, batch.token_types);
+  if (embeddings.roles) add(*embeddings.roles, batch.roles);
   if (embeddings.norm) normalise(*embeddings.norm, x, x);
 }
 
-TensorView Runner::attend_to_self(const Pass& pass, const Layer& layer, int64_t page_layer) {
+TensorView Runner::attend_to_self(Pass& pass, const Layer& layer, int64_t page_layer) {
   const SelfAttention& attention = layer.attention;
   const int64_t heads = pass.heads.queries.size();
   const int64_t kv_heads = pass.heads.keys.size();
@@ -173,19 +175,22 @@ TensorView Runner::attend_to_self(const Pass& pass, const Layer& layer, int64_t 
     normalise_heads(*norm, all.slice(1, heads * head_dim, kv_heads * head_dim), head_dim, pass.heads.keys);
   }
   if (attention.clip) backend_.clamp(all, *attention.clip);
+  const StoreKvArgs store{
+      .keys = keys, .values = values, .slots = pass.batch.slots, .pages = pass.pages, .layer = page_layer};
   if (pass.cos) {
     const TensorView turned = qkv.slice(1, 0, heads + kv_heads);
-    backend_.rope(
-        {.x = turned, .cos = pass.cos.with_axis(1), .sin = pass.sin.with_axis(1), .out = turned, .chunks = 2});
+    backend_.rope_and_store_kv(
+        {.x = turned, .cos = pass.cos.with_axis(1), .sin = pass.sin.with_axis(1), .out = turned, .chunks = 2}, store);
+  } else {
+    backend_.store_kv(store);
   }
-  backend_.store_kv(
-      {.keys = keys, .values = values, .slots = pass.slots, .pages = pass.own.pages, .layer = page_layer});
   const TensorView& bias = pass.stack.position_bias;
-  return attend(pass.own, {.queries = queries,
-                           .layer = page_layer,
-                           .scale = attention.scale,
-                           .window = attention.window,
-                           .position_bias = bias ? bias.slice(0, pass.heads.queries.begin, heads) : bias});
+  return attend(pass.batch.own, {.queries = queries,
+                                 .pages = pass.pages,
+                                 .layer = page_layer,
+                                 .scale = attention.scale,
+                                 .window = attention.window,
+                                 .position_bias = bias ? bias.slice(0, pass.heads.queries.begin, heads) : bias});
 }
 
 /// `heads` is [tokens, this rank's channels].
@@ -205,24 +210,27 @@ void Runner::normalise_heads(const Norm& norm, const TensorView& heads, int64_t 
   backend_.widen(mine, heads);
 }
 
-TensorView Runner::attend_to_source(const Pass& pass, const Layer& layer, const Keys& source, int64_t page_layer) {
+TensorView Runner::attend_to_source(Pass& pass, const Layer& layer, const UploadedSequences& sources,
+                                    int64_t page_layer) {
   const CrossAttention& cross = layer.cross_attention.value();
   const TensorView queries =
       project(cross.query, input_of_part(pass, cross.norm), wide_).split_last(pass.stack.head_dim);
-  return attend(source, {.queries = queries, .layer = page_layer, .scale = layer.attention.scale});
+  return attend(sources,
+                {.queries = queries, .pages = pass.pages, .layer = page_layer, .scale = layer.attention.scale});
 }
 
-TensorView Runner::attend(const Keys& keys, AttentionArgs args) {
-  const TensorView out = narrow_.matrix(args.queries.shape[0], args.queries.shape[1] * keys.pages.head_dim);
-  args.pages = keys.pages;
+TensorView Runner::attend(const UploadedSequences& keys, AttentionArgs args) {
+  const TensorView out = narrow_.matrix(args.queries.shape[0], args.queries.shape[1] * args.pages.head_dim);
   args.sequences = keys.sequences;
   args.block_table = keys.block_table;
-  args.out = out.split_last(keys.pages.head_dim);
+  args.most_queries = keys.most_queries;
+  args.longest = keys.longest;
+  args.out = out.split_last(args.pages.head_dim);
   backend_.attention(args);
   return out;
 }
 
-void Runner::feed_forward(const Pass& pass, const Layer& layer) {
+void Runner::feed_forward(Pass& pass, const Layer& layer) {
   const auto& [up, activation, down, routing] = layer.feed_forward;
   const TensorView x = input_of_part(pass, layer.feed_forward_norm);
   if (routing) return mix_experts(pass, layer.feed_forward, *routing, x);
@@ -271,27 +279,39 @@ void Runner::mix_experts(const Pass& pass, const FeedForward& experts, const Rou
   peers_.sum(pass.x);
 }
 
-TensorView Runner::end(const Pass& pass) {
-  return pass.stack.final_norm ? normalise(*pass.stack.final_norm, pass.x, pass.x) : pass.x;
+TensorView Runner::end(Pass& pass) {
+  if (pass.stack.final_norm) return add_and_normalise(pass, *pass.stack.final_norm, pass.x);
+  if (const auto part = std::exchange(pass.unadded, std::nullopt)) backend_.matmul(*part);
+  return pass.x;
 }
 
-TensorView Runner::input_of_part(const Pass& pass, const Norm& norm) {
-  return pass.stack.post_norm ? pass.x : normalise(norm, pass.x, narrow_.matrix(pass.x.shape[0], pass.x.shape[1]));
+TensorView Runner::input_of_part(Pass& pass, const Norm& norm) {
+  if (pass.stack.post_norm) return pass.x;
+  return add_and_normalise(pass, norm, normalised_.matrix(pass.x.shape[0], pass.x.shape[1]));
 }
 
-void Runner::add_output_of_part(const Pass& pass, const Norm& norm, const Linear& linear,
-                                const TensorView& inner) const {
+void Runner::add_output_of_part(Pass& pass, const Norm& norm, const Linear& linear, const TensorView& inner) const {
   MatmulArgs args = tuned_matmul(linear, inner, pass.x);
   args.residual = residual_of(pass);
   if (!linear.counts) args.scale = 0;
-  backend_.matmul(args);
-  peers_.sum(pass.x);
-  if (pass.stack.post_norm) normalise(norm, pass.x, pass.x);
+  if (peers_.alone()) {
+    pass.unadded = args;
+  } else {
+    backend_.matmul(args);
+    peers_.sum(pass.x);
+  }
+  if (pass.stack.post_norm) add_and_normalise(pass, norm, pass.x);
+}
+
+TensorView Runner::add_and_normalise(Pass& pass, const Norm& norm, const TensorView& out) const {
+  const auto part = std::exchange(pass.unadded, std::nullopt);
+  if (!part) return normalise(norm, pass.x, out);
+  backend_.matmul_and_norm(*part, norm_args(norm, pass.x, out));
+  return out;
 }
 
 TensorView Runner::normalise(const Norm& norm, const TensorView& x, const TensorView& out) const {
-  backend_.norm(
-      {.x = x, .gain = norm.gain, .bias = norm.bias, .centred = norm.centred, .epsilon = norm.epsilon, .out = out});
+  backend_.norm(norm_args(norm, x, out));
   return out;
 }
 

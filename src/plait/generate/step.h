@@ -9,11 +9,6 @@ namespace plait {
 
 void clear_all(auto&... lists) { (lists.clear(), ...); }
 
-struct PageCopy {
-  int32_t source;
-  int32_t destination;
-};
-
 /// Tokens that go through a stack together, packed without padding.
 struct TokenBatch {
   // For each token:

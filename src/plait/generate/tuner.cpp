@@ -46,12 +46,16 @@ class Contest {
  private:
   double time(int variant) {
     const auto start = std::chrono::steady_clock::now();
-    for (int calls = 1;; ++calls) {
-      MatmulArgs args = tuned_matmul(*layers_[next_layer_++ % layers_.size()], x_, out_);
-      args.variant = variant;
-      backend_.matmul(args);
+    // Waiting for a GPU takes as long as a small matmul.
+    const int burst = backend_.device == Device::cpu ? 1 : 16;
+    for (int calls = burst;; calls += burst) {
+      for (int call = 0; call < burst; ++call) {
+        MatmulArgs args = tuned_matmul(*layers_[next_layer_++ % layers_.size()], x_, out_);
+        args.variant = variant;
+        backend_.matmul(args);
+      }
       float first = 0;
-      backend_.copy(&first, out_.data, sizeof first);  // Waits for the kernel.
+      backend_.read_back(&first, out_.data, sizeof first);
       const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
       if (elapsed >= kTiming) return elapsed.count() / calls;
     }
@@ -86,9 +90,10 @@ TuningReport tune(const std::filesystem::path& folder, const GeneratorOptions& o
   for_each_linear(model.network,
                   [&](const Linear& linear, Use) { by_shape[Tuning::shape_name(linear.weights)].push_back(&linear); });
 
-  Tuning tuning(model.backend, model.stream);
-  TuningReport report{.file = tuning.file()};
+  TuningReport report;
   model.backend.run(model.stream, [&] {
+    Tuning tuning(model.backend, model.stream);
+    report.file = tuning.file();
     for (int64_t done = 0; const auto& [name, layers] : by_shape) {
       // The head never sees many rows at once.
       const size_t sizes = kTunedRows.size() - (layers.front() == &model.network.head ? 1 : 0);
@@ -100,8 +105,8 @@ TuningReport tune(const std::filesystem::path& folder, const GeneratorOptions& o
       tuning.set(layers.front()->weights, winners);
       ++done;
     }
+    tuning.save();
   });
-  tuning.save();
   return report;
 }
 

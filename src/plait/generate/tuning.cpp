@@ -13,10 +13,11 @@
 namespace plait {
 
 Tuning::Tuning(const Backend& backend, const Stream& stream)
-    : made_for_(concat(PLAIT_VERSION, " on ", std::hex, std::hash<std::string>()(Machine().processor()))) {
+    : made_for_(concat(PLAIT_VERSION, " on ", std::hex, std::hash<std::string>()(backend.processor()))) {
   const std::filesystem::path cache = user_cache_folder();
   if (cache.empty()) return;
-  file_ = cache / "plait" / concat("tuning-", backend.name, '-', stream.threads, "-threads.json");
+  const std::string workers = backend.device == Device::cpu ? concat(stream.threads, "-threads") : concat(stream.gpu);
+  file_ = cache / "plait" / concat("tuning-", backend.name, '-', workers, ".json");
   try {
     const Json stored = Json::read(file_);
     if (stored["made_for"].as<std::string>() != made_for_) return;

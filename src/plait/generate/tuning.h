@@ -1,6 +1,6 @@
 #pragma once
 
-// Which of the back end's matmul variants is fastest for each shape on this machine. All give the same bits.
+// Which of the back end's matmul variants is fastest for each shape on this machine.
 
 #include <array>
 #include <filesystem>
@@ -30,7 +30,7 @@ inline MatmulArgs tuned_matmul(const Linear& linear, const TensorView& x, const 
           .variant = tuned_variant(linear, x.shape[0])};
 }
 
-/// The winners for one machine, back end and thread count, in a file of the user's cache. Models share it.
+/// The winners for one machine, back end and thread count or GPU, in a file of the user's cache. Models share it.
 class Tuning {
  public:
   /// A file that is missing, damaged, or from another release or processor holds nothing.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "plait/backend/backend.h"
 #include "plait/core/integers.h"
@@ -16,13 +15,6 @@ class Workspace {
   template <class T>
   std::span<T> array(size_t size) {
     return {ensure_capacity<T>(memory_, static_cast<int64_t>(size), backend_.allocate), size};
-  }
-
-  template <class T>
-  std::span<const T> upload(const std::vector<T>& items) {
-    const std::span<T> copy = array<T>(items.size());
-    if (!items.empty()) backend_.copy(copy.data(), items.data(), static_cast<int64_t>(copy.size_bytes()));
-    return copy;
   }
 
   /// Rows start on cache lines, an odd number of them apart so that a column's lines do not evict each other.

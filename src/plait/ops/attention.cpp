@@ -4,10 +4,10 @@
 namespace plait::ops {
 namespace {
 
-void attend(const Checker& check, const Attention& call, Stream stream) {
+void attend(const Checker& check, const Attention& call) {
   const AttentionPlan plan(check, call);
   if (call.out.size() + call.lse.size() == 0) return;
-  launch(stream, attention_work(plan.args()), [&](const Backend& backend) { backend.strided_attention(plan.args()); });
+  check.launch(attention_work(plan.args()), [&](const Backend& backend) { backend.strided_attention(plan.args()); });
 }
 
 /// Zeroes the places of one sequence that are not live.
@@ -41,12 +41,12 @@ void differentiate_attention(const Backend& backend, const StridedAttentionArgs&
   if (has_heads) backend.strided_attention_backward(args, gradients);
 }
 
-void attention(const Attention& call, Stream stream) { attend(Checker("attention"), call, stream); }
+void attention(const Attention& call, Stream stream) { attend(Checker("attention", call.q.values, stream), call); }
 
 void paged_attention(const Attention& call, Stream stream) {
-  const Checker check("paged_attention");
+  const Checker check("paged_attention", call.q.values, stream);
   check("block_table", call.block_table).given();
-  attend(check, call, stream);
+  attend(check, call);
 }
 
 void attention_backward(const Attention& call, const AttentionGradients& gradients, Stream stream) {
@@ -66,7 +66,7 @@ void attention_backward(const Attention& call, const AttentionGradients& gradien
 }
 
 void merge_attention(const MergeAttention& call, Stream stream) {
-  const Checker check("merge_attention");
+  const Checker check("merge_attention", call.outs, stream);
   const TensorView& outs = call.outs;
   const bool packed = outs.rank == 4;
   check("outs", outs).given().floats().of_rank(packed ? 4 : 5, "[N, B, S, H, D] or [N, T, H, D]");
@@ -83,7 +83,7 @@ void merge_attention(const MergeAttention& call, Stream stream) {
   const MergeAttention batched =
       packed ? MergeAttention{outs.with_axis(1), call.lses.with_axis(1), call.out.with_axis(0), call.lse.with_axis(0)}
              : call;
-  launch(stream, outs.size(), [&](const Backend& backend) { backend.merge_attention(batched); });
+  check.launch(outs.size(), [&](const Backend& backend) { backend.merge_attention(batched); });
 }
 
 }  // namespace plait::ops

@@ -75,10 +75,14 @@ class AttentionPlan {
     const TensorView& q = call_.q.values;
     const TensorView& k = call_.k.values;
     const TensorView& v = call_.v.values;
-    const TensorView& cu_seqlens = call_.cu_seqlens_q;
-    check_("cu_seqlens_q", cu_seqlens)
-        .of_rank(1, "[B + 1]")
-        .expect(cu_seqlens.size() > 0, "start with 0, but is empty");
+    check_.only_on_cpu("dropout", call_.dropout_p > 0 || call_.dropout_mask);
+    check_.only_on_cpu("k_prefix", call_.k_prefix.values || call_.v_prefix.values);
+    check_.only_on_cpu("p_scale", call_.p_scale.has_value());
+    const TensorView& cu_seqlens = args_.call.cu_seqlens_q =
+        check_.list("cu_seqlens_q", call_.cu_seqlens_q)
+            .of_rank(1, "[B + 1]")
+            .expect(call_.cu_seqlens_q.size() > 0, "start with 0, but is empty")
+            .view();
     check_("q", q).given().of_rank(
         cu_seqlens ? 3 : 4, cu_seqlens ? "[T, H, D] with cu_seqlens_q" : "[B, S, H, D], or packed with cu_seqlens_q");
     batch_ = cu_seqlens ? cu_seqlens.shape[0] - 1 : q.shape[0];
@@ -122,15 +126,16 @@ class AttentionPlan {
   /// Calls `use(sequence, entry)` for each entry of a vector, if it is there.
   void read(std::string_view name, const TensorView& vector, Interval range, const auto& use) {
     if (!vector) return;
-    const TensorView each = check_(name, vector).of_rank(1, "[B]").within(range).broadcast({batch_});
+    const TensorView each = check_.list(name, vector).of_rank(1, "[B]").within(range).broadcast({batch_});
     for (int64_t b = 0; b < batch_; ++b) use(sequences_[b], index_of(each, b));
   }
 
   using Member = Interval StridedSequence::*;
 
   /// The last sequence takes any rows beyond the offsets as its padding.
-  void cut(std::string_view name, const TensorView& offsets, int64_t total, Member places, Member live) {
-    const Argument argument = check_(name, offsets);
+  void cut(std::string_view name, const TensorView& given, int64_t total, Member places, Member live) {
+    const Argument argument = check_.list(name, given);
+    const TensorView& offsets = argument.view();
     argument.of_shape({batch_ + 1}).within({0, total + 1}).ascending();
     argument.expect(index_of(offsets, 0) == 0, "start with 0, got ", index_of(offsets, 0));
     argument.expect(batch_ > 0 || total == 0, "describe at least one sequence, for ", total, " tokens");
@@ -158,7 +163,7 @@ class AttentionPlan {
     const int64_t total = args_.call.q.values.shape[1];
     if (!packed_queries()) return pad("q_begin", call_.q_begin, "q_lens", call_.q_lens, total, kPlaces, kLive);
     check_.that(!call_.q_lens && !call_.q_begin, "q_lens and q_begin do not go with packed queries");
-    cut("cu_seqlens_q", call_.cu_seqlens_q, total, kPlaces, kLive);
+    cut("cu_seqlens_q", args_.call.cu_seqlens_q, total, kPlaces, kLive);
   }
 
   void place_keys() {
@@ -168,10 +173,10 @@ class AttentionPlan {
     if (packed_keys()) {
       check_.that(!call_.kv_lens && !call_.kv_begin, "kv_lens and kv_begin do not go with packed keys");
       return cut(call_.cu_seqlens_k ? "cu_seqlens_k" : "cu_seqlens_q",
-                 call_.cu_seqlens_k ? call_.cu_seqlens_k : call_.cu_seqlens_q, extent, kPlaces, kLive);
+                 call_.cu_seqlens_k ? call_.cu_seqlens_k : args_.call.cu_seqlens_q, extent, kPlaces, kLive);
     }
     const TensorView& table = call_.block_table;
-    if (table) check_("kv_lens", call_.kv_lens).given();
+    if (table) Argument(check_, "kv_lens", call_.kv_lens).given();
     check_("block_table", table)
         .indices()
         .of_rank(2, "[B, pages]")
@@ -179,11 +184,12 @@ class AttentionPlan {
         .expect(!call_.cu_seqlens_k, "not come with cu_seqlens_k");
     pad("kv_begin", call_.kv_begin, "kv_lens", call_.kv_lens, table ? table.width() * extent : extent, kPlaces, kLive);
     const int64_t pages = call_.k.values.shape[0];
+    const TensorView& entries = check_.on_host(table);
     for (int64_t b = 0; table && b < batch_; ++b) {
       const Interval keys = sequences_[b].keys;
       for (int64_t entry = keys.empty() ? 0 : keys.begin / extent; !keys.empty() && entry * extent < keys.end;
            ++entry) {
-        const int64_t page = index_of(table, b, entry);
+        const int64_t page = index_of(entries, b, entry);
         check_.that(0 <= page && page < pages, "block_table must be from 0 to ", pages - 1, ", got ", page, " at ",
                     Shape{b, entry});
       }

@@ -10,9 +10,8 @@ namespace plait::ops {
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) { return out << '[' << join(shape.axes()) << ']'; }
 
-Argument::Argument(std::string_view operation, std::string_view name, const TensorView& tensor, std::string_view part)
-    : operation_(operation), name_(name), part_(part), tensor_(tensor) {
-  expect(tensor.device == Device::cpu, "be on the CPU, got a tensor on a GPU");
+Argument::Argument(const Checker& check, std::string_view name, const TensorView& tensor, std::string_view part)
+    : check_(check), operation_(check.operation()), name_(name), part_(part), tensor_(tensor) {
   expect(tensor.rank <= TensorView::kMaxRank, "have at most ", TensorView::kMaxRank, " axes, got ", tensor.rank);
   const Shape shape(tensor);
   expect(std::ranges::all_of(shape.axes(), [](int64_t extent) { return extent >= 0; }), "have no negative extent, got ",
@@ -70,6 +69,7 @@ const Argument& Argument::writable() const {
 
 const Argument& Argument::within(Interval range) const {
   indices();
+  const TensorView& values = check_.on_host(tensor_);
   const int last = std::max(tensor_.rank - 1, 0);
   Shape place(tensor_);
   place.extents = {};
@@ -77,7 +77,7 @@ const Argument& Argument::within(Interval range) const {
     const int64_t row =
         std::inner_product(place.extents.begin(), place.extents.begin() + last, tensor_.strides.begin(), int64_t{0});
     for (int64_t i = 0; i < tensor_.width(); ++i) {
-      const int64_t value = index_at(tensor_, row + i * tensor_.strides[last]);
+      const int64_t value = index_at(values, row + i * tensor_.strides[last]);
       if (value < range.begin || value >= range.end)
         expect(false, "be from ", range.begin, " to ", range.end - 1, ", got ", value, " at ", place.with_width(i));
     }
@@ -112,8 +112,34 @@ TensorView Argument::broadcast(const Shape& shape) const {
   return view;
 }
 
+Argument Checker::operator()(std::string_view name, const TensorView& tensor, std::string_view part) const {
+  const Argument argument(*this, name, tensor, part);
+  if (tensor.device == device_.value_or(Device::cpu)) return argument;
+  return argument.expect(device_.has_value(), "be on the CPU, as ", operation_, " has no GPU kernel")
+      .expect(false, "be on the ", device_ == Device::cpu ? "CPU" : "GPU", ", like the first argument");
+}
+
+Argument Checker::list(std::string_view name, const TensorView& tensor) const {
+  if (tensor.device == Device::cpu) return {*this, name, tensor};
+  (*this)(name, tensor).indices();
+  return {*this, name, on_host(tensor)};
+}
+
+const TensorView& Checker::on_host(const TensorView& tensor) const {
+  if (tensor.device == Device::cpu || tensor.size() == 0) return tensor;
+  const Interval bytes = footprint(tensor);
+  HostCopy& copy = copies_.emplace_front(HostCopy{allocate_host(bytes.size()), tensor});
+  copy.view.data = copy.memory.data() - bytes.begin;
+  copy.view.device = Device::cpu;
+  launch(0,
+         [&](const Backend& gpu) { gpu.read_back(copy.memory.data(), tensor.address() + bytes.begin, bytes.size()); });
+  return copy.view;
+}
+
 void Checker::quantized(std::string_view name, const Quantized& tensor) const {
   const TensorView& values = tensor.values;
+  that(device_ != Device::cuda || (values.dtype != DType::int8 && values.dtype != DType::int4), "a quantised ", name,
+       " is not supported on a GPU");
   const Argument argument = (*this)(name, values);
   if (values.dtype != DType::int8 && values.dtype != DType::int4) {
     argument.floats().expect<InvalidType>(!tensor.scale && !tensor.offset, "be int8 or int4 to have a scale, got ",
@@ -136,6 +162,7 @@ Quantized Checker::broadcast(std::string_view name, const Quantized& tensor) con
 }
 
 void Checker::requantised(const StaticQuant& quant, const TensorView& out) const {
+  only_on_cpu("quant", quant.scale || quant.offset);
   if (quant.offset) (*this)("quant", quant.scale, "'s scale").given();
   (*this)("quant", quant.scale, "'s scale").floats();
   (*this)("quant", quant.offset, "'s offset").floats();
@@ -144,16 +171,22 @@ void Checker::requantised(const StaticQuant& quant, const TensorView& out) const
 
 std::vector<Interval> Checker::groups(const Groups& groups, int64_t total) const {
   that(static_cast<bool>(groups.counts) != static_cast<bool>(groups.ends), "give either counts or ends");
-  (*this)("counts", groups.counts).of_rank(1, "[G]").within({0, total + 1});
-  (*this)("ends", groups.ends).of_rank(1, "[G]").within({0, total + 1}).ascending();
-  std::vector<Interval> parts(groups.counts.size() + groups.ends.size());
+  const TensorView counts = list("counts", groups.counts).of_rank(1, "[G]").within({0, total + 1}).view();
+  const TensorView ends = list("ends", groups.ends).of_rank(1, "[G]").within({0, total + 1}).ascending().view();
+  std::vector<Interval> parts(counts.size() + ends.size());
   int64_t end = 0;
   for (int64_t group = 0; group < std::ssize(parts); ++group) {
-    parts[group] = {end, groups.ends ? index_of(groups.ends, group) : end + index_of(groups.counts, group)};
+    parts[group] = {end, ends ? index_of(ends, group) : end + index_of(counts, group)};
     end = parts[group].end;
   }
   that(end <= total, "counts must add up to at most ", total, ", got ", end);
   return parts;
+}
+
+void Checker::launch(double elements, FunctionRef<void(const Backend&)> body) const {
+  if (device_ != Device::cuda) return ops::launch(stream_, elements, body);
+  const Backend& backend = find_backend(Device::cuda);
+  backend.run({.gpu = stream_.gpu, .cuda = stream_.cuda.value_or(nullptr)}, [&] { body(backend); });
 }
 
 void launch(Stream stream, double elements, FunctionRef<void(const Backend&)> body) {
@@ -161,7 +194,7 @@ void launch(Stream stream, double elements, FunctionRef<void(const Backend&)> bo
   require(0 <= stream.threads && stream.threads <= kMaxThreads, "threads must be from 0 to ", kMaxThreads, ", got ",
           stream.threads);
   const double most = stream.threads > 0 ? stream.threads : default_threads();
-  const Backend& backend = find_backend("cpu");
+  const Backend& backend = find_backend(Device::cpu);
   backend.run({static_cast<int>(std::clamp(elements / kElementsPerThread, 1.0, most))}, [&] { body(backend); });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <forward_list>
 #include <initializer_list>
 #include <span>
 #include <string_view>
@@ -33,10 +34,14 @@ class Shape {
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
+class Checker;
+
 /// An argument, with checks that name it when they fail. Those of an absent one pass, but for `given`.
 class Argument {
  public:
-  Argument(std::string_view operation, std::string_view name, const TensorView& tensor, std::string_view part = "");
+  Argument(const Checker& check, std::string_view name, const TensorView& tensor, std::string_view part = "");
+
+  const TensorView& view() const { return tensor_; }
 
   template <class Failure = InvalidArgument, class... Parts>
   const Argument& expect(bool holds, const Parts&... parts) const {
@@ -63,6 +68,7 @@ class Argument {
   TensorView broadcast(const Shape& shape) const;
 
  private:
+  const Checker& check_;
   std::string_view operation_;
   std::string_view name_;
   std::string_view part_;
@@ -71,10 +77,24 @@ class Argument {
 
 class Checker {
  public:
+  /// For an operation that only CPUs run.
   explicit Checker(std::string_view operation) : operation_(operation) {}
+  /// For one that runs where its `first` argument is.
+  Checker(std::string_view operation, const TensorView& first, Stream stream)
+      : operation_(operation), device_(first.device), stream_(stream) {}
 
-  Argument operator()(std::string_view name, const TensorView& tensor, std::string_view part = "") const {
-    return {operation_, name, tensor, part};
+  std::string_view operation() const { return operation_; }
+
+  Argument operator()(std::string_view name, const TensorView& tensor, std::string_view part = "") const;
+  /// Indices that only the host reads, which a call on a GPU may therefore have in either place. The result is on the
+  /// host.
+  Argument list(std::string_view name, const TensorView& tensor) const;
+  /// The tensor, or a copy that lasts as long as this checker. Copying waits for the stream.
+  const TensorView& on_host(const TensorView& tensor) const;
+
+  /// Refuses an option that no GPU kernel covers.
+  void only_on_cpu(std::string_view option, bool used) const {
+    that(!used || device_ != Device::cuda, option, " is not supported on a GPU");
   }
 
   template <class... Parts>
@@ -96,8 +116,19 @@ class Checker {
   /// Each group's part of [0, total).
   std::vector<Interval> groups(const Groups& groups, int64_t total) const;
 
+  /// As the function below, but where the arguments are. It is for operations that were given a stream.
+  void launch(double elements, FunctionRef<void(const Backend&)> body) const;
+
  private:
+  struct HostCopy {
+    Buffer memory;
+    TensorView view;
+  };
+
   std::string_view operation_;
+  std::optional<Device> device_;
+  Stream stream_;
+  mutable std::forward_list<HostCopy> copies_;
 };
 
 /// The same change to values, scale and offset.
@@ -107,7 +138,7 @@ Quantized change_each(const Quantized& tensor, const Change& change) {
   return {changed(tensor.values), changed(tensor.scale), changed(tensor.offset)};
 }
 
-/// Calls `body` on the back end, with no more threads than so many elements read or written are worth waking.
+/// Calls `body` on the CPU, with no more threads than so many elements read or written are worth waking.
 void launch(Stream stream, double elements, FunctionRef<void(const Backend&)> body);
 
 }  // namespace plait::ops

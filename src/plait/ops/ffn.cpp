@@ -37,7 +37,7 @@ void multiply(const Backend& backend, const GroupedLayer& layer, const Product& 
 }  // namespace
 
 void ffn(const Ffn& call, Stream stream) {
-  const Checker check("ffn");
+  const Checker check("ffn", call.x.values, stream);
   const FfnPlan plan(check, call);
   check("out", call.out).given().floats().of_shape(plan.grouping.out_shape(plan.second.outputs())).writable();
   const DType hidden_dtype = call.quant.scale                ? DType::int8
@@ -47,7 +47,7 @@ void ffn(const Ffn& call, Stream stream) {
   const StaticQuant quant = plan.first.broadcast(call.quant, plan.hidden);
   const bool first_exact = plan.first.check_input(plan.x);
   const bool second_exact = plan.second.check_input(TensorView{.dtype = hidden_dtype});
-  launch(stream, plan.work(), [&](const Backend& backend) {
+  check.launch(plan.work(), [&](const Backend& backend) {
     const Scratch h(backend, hidden_dtype, plan.grouping.out_shape(plan.hidden));
     multiply(backend, plan.first,
              {.x = plan.x, .activation = call.activation, .exact = first_exact, .quant = quant, .out = h.view},

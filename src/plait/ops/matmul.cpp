@@ -6,7 +6,8 @@ namespace plait::ops {
 void grouped_matmul(const GroupedMatmul& call, Stream stream) { grouped_matmul({&call, 1}, stream); }
 
 void grouped_matmul(std::span<const GroupedMatmul> calls, Stream stream) {
-  const Checker check("grouped_matmul");
+  if (calls.empty()) return;
+  const Checker check("grouped_matmul", calls.front().x.values, stream);
   std::vector<Product> products;
   std::vector<Grouping> groupings;
   double work = 0;
@@ -32,7 +33,7 @@ void grouped_matmul(std::span<const GroupedMatmul> calls, Stream stream) {
                                   .out = call.out});
     work += layer.work(x.values);
   }
-  launch(stream, work, [&](const Backend& backend) {
+  check.launch(work, [&](const Backend& backend) {
     backend.products(products);
     for (size_t i = 0; i < calls.size(); ++i) {
       if (calls[i].split == Split::m) groupings[i].clear_rest(backend, calls[i].out, 0);

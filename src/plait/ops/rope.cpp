@@ -44,7 +44,8 @@ Rope checked(const Checker& check, const Rope& call, const TensorView& x) {
 void rope(const Rope& call, Stream stream) { rope({&call, 1}, stream); }
 
 void rope(std::span<const Rope> calls, Stream stream) {
-  const Checker check("rope");
+  if (calls.empty()) return;
+  const Checker check("rope", calls.front().x, stream);
   std::vector<Rope> plans;
   int64_t elements = 0;
   for (const Rope& call : calls) {
@@ -53,7 +54,7 @@ void rope(std::span<const Rope> calls, Stream stream) {
     plans.push_back(checked(check, call, call.x));
     elements += call.x.size();
   }
-  launch(stream, elements, [&](const Backend& backend) { std::ranges::for_each(plans, backend.rope); });
+  check.launch(elements, [&](const Backend& backend) { std::ranges::for_each(plans, backend.rope); });
 }
 
 void rope_backward(const Rope& call, const RopeGradients& gradients, Stream stream) {

@@ -16,13 +16,13 @@ Shape check_unpermute(const Checker& check, const MoeUnpermute& call) {
   return {call.row_of.shape[0], call.rows.width()};
 }
 
-void unpermute(const Checker& check, const MoeUnpermute& call, Stream stream) {
+void unpermute(const Checker& check, const MoeUnpermute& call) {
   const Shape shape = check_unpermute(check, call);
   check("skip1", call.skip1).floats().of_shape(shape);
   check("skip2", call.skip2).floats().of_shape(shape);
   check("out", call.out).given().floats().of_shape(shape).writable();
-  launch(stream, call.out.size() + call.row_of.size() * call.rows.width(),
-         [&](const Backend& backend) { backend.moe_unpermute(call); });
+  check.launch(call.out.size() + call.row_of.size() * call.rows.width(),
+               [&](const Backend& backend) { backend.moe_unpermute(call); });
 }
 
 void check_sinkhorn(const Checker& check, const Sinkhorn& call) {
@@ -41,7 +41,8 @@ void check_counter(const Argument& argument, const TensorView& tensor, int64_t m
 }  // namespace
 
 void moe_permute(const MoePermute& call, Stream stream) {
-  const Checker check("moe_permute");
+  const Checker check("moe_permute", call.x, stream);
+  check.only_on_cpu("quant", static_cast<bool>(call.scales));
   const TensorView& rows = call.rows;
   const int64_t experts = call.counts.shape[0];
   const int64_t width = call.x.width();
@@ -71,14 +72,16 @@ void moe_permute(const MoePermute& call, Stream stream) {
     plan.quant = {check("quant", call.quant.scale, "'s scale").broadcast({1}),
                   check("quant", call.quant.offset, "'s offset").broadcast({1})};
   }
-  launch(stream, rows.size(), [&](const Backend& backend) { backend.moe_permute(plan); });
+  check.launch(rows.size(), [&](const Backend& backend) { backend.moe_permute(plan); });
 }
 
 void moe_permute_backward(const TensorView& drows, const TensorView& row_of, const TensorView& dx, Stream stream) {
-  unpermute(Checker("moe_permute_backward"), {.rows = drows, .row_of = row_of, .out = dx}, stream);
+  unpermute(Checker("moe_permute_backward", drows, stream), {.rows = drows, .row_of = row_of, .out = dx});
 }
 
-void moe_unpermute(const MoeUnpermute& call, Stream stream) { unpermute(Checker("moe_unpermute"), call, stream); }
+void moe_unpermute(const MoeUnpermute& call, Stream stream) {
+  unpermute(Checker("moe_unpermute", call.rows, stream), call);
+}
 
 void moe_unpermute_backward(const MoeUnpermute& call, const MoeUnpermuteGradients& gradients, Stream stream) {
   const Checker check("moe_unpermute_backward");

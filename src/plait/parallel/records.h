@@ -12,7 +12,7 @@ namespace plait::parallel {
 /// differ from expert to expert: one plain copy is then less than the several quantised ones would be.
 class Records {
  public:
-  explicit Records(const ExchangeOptions& options) : options_(options), backend_(find_backend("cpu")) {
+  explicit Records(const ExchangeOptions& options) : options_(options), backend_(find_backend(Device::cpu)) {
     if (!options.smooth) return;
     smooth_.resize(options.smooth.size());
     options_.smooth = TensorView::contiguous(smooth_.data(), DType::f32, {options.num_experts, options.hidden});

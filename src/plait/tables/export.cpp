@@ -46,8 +46,8 @@ Exported Table::export_rows() const {
   Exported table;
   ranks.agree(describe, [&](Report&) {
     const int64_t bytes = parts.size() * (dim * sizeof(float) + 3 * sizeof(int64_t));
-    require<OutOfMemoryError>(bytes < kHugePage || bytes <= find_backend("cpu").available_memory(), "export: the ",
-                              parts.size(), " rows need ", ByteCount{bytes},
+    require<OutOfMemoryError>(bytes < kHugePage || bytes <= find_backend(Device::cpu).available_memory(),
+                              "export: the ", parts.size(), " rows need ", ByteCount{bytes},
                               ", more than is free. A checkpoint holds them as safetensors");
     table.ids.resize(parts.size());
     table.rows.resize(parts.size() * dim);

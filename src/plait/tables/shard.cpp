@@ -9,7 +9,7 @@ Shard::Shard(Store& store, const Options& options, Keys keys)
     : options(options),
       keys(keys),
       rows(store, options.dim, state_width(options), options.default_row, options.evict.has_value()),
-      gradients(find_backend("cpu"), options.dim) {}
+      gradients(find_backend(Device::cpu), options.dim) {}
 
 std::optional<Key> Shard::padding_key() const {
   return options.padding_id ? std::optional(keys.of(*options.padding_id)) : std::nullopt;

@@ -3,7 +3,7 @@
 #include "plait/backend/backend.h"
 #include "plait/backend/cpu/kernels/kernels.h"
 
-const plait::Backend& plait::find_backend(std::string_view /*device*/) {
+const plait::Backend& plait::find_backend(Device /*device*/) {
   static const Backend backend{.combine = cpu::generic::combine};
   return backend;
 }

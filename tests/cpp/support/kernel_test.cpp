@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
+#include "mirror.h"
 #include "plait/backend/cpu/dispatch.h"
 
 namespace plait::cpu::emulated_dots {
@@ -19,7 +21,14 @@ double round_to(DType dtype, double value) {
   return half && std::abs(rounded) > 65504 ? rounded * HUGE_VAL : rounded;
 }
 
+std::vector<DType> KernelTest::supported(std::span<const DType> dtypes) {
+  std::vector<DType> kept(dtypes.begin(), dtypes.end());
+  std::erase_if(kept, [](DType dtype) { return on_gpu() && !is_float(dtype); });
+  return kept;
+}
+
 bool KernelTest::rounds_activations(DType dtype) {
+  if (on_gpu()) return dtype != DType::f32;
   return dtype == DType::bf16 && (backend().name == "avx512_bf16" || backend().name == "emulated_dots");
 }
 
@@ -32,11 +41,17 @@ Matrix KernelTest::gaussian(int64_t rows, int64_t columns, float deviation) {
 
 int64_t KernelTest::uniform(int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random_); }
 
-std::vector<const Backend*> paths_under_test() {
+std::vector<const Backend*> cpu_paths() {
   std::vector<const Backend*> paths = cpu::runnable_paths();
 #ifdef PLAIT_HAS_EMULATED_DOTS
   if (paths.back()->name == "avx512") paths.push_back(&cpu::emulated_dots::kBackend);
 #endif
+  return paths;
+}
+
+std::vector<const Backend*> paths_under_test() {
+  std::vector<const Backend*> paths = cpu_paths();
+  if (std::getenv("PLAIT_CUDA_MODULE") != nullptr) paths.push_back(&mirrored_gpu());
   return paths;
 }
 

@@ -25,11 +25,14 @@ struct Matrix {
 /// The nearest value of a float type, ties to even, worked out from the type's definition.
 double round_to(DType dtype, double value);
 
-/// Runs once for each path that this CPU can run.
+/// Runs once for each path that this CPU can run, and on the CUDA module that PLAIT_CUDA_MODULE names.
 class KernelTest : public testing::TestWithParam<const Backend*> {
  protected:
   static const Backend& backend() { return *GetParam(); }
 
+  static bool on_gpu() { return backend().device == Device::cuda; }
+  /// Those of the types that the path has.
+  static std::vector<DType> supported(std::span<const DType> dtypes);
   /// Whether the path rounds activations that meet operands of this type.
   static bool rounds_activations(DType dtype);
 
@@ -40,10 +43,13 @@ class KernelTest : public testing::TestWithParam<const Backend*> {
   std::mt19937 random_{1};
 };
 
+std::vector<const Backend*> cpu_paths();
 std::vector<const Backend*> paths_under_test();
 
-#define PLAIT_ON_EVERY_PATH(suite)                                         \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(paths_under_test()), \
+#define PLAIT_ON_PATHS(suite, paths)                          \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(paths), \
                            [](const auto& path) { return std::string(path.param->name); })
+#define PLAIT_ON_EVERY_PATH(suite) PLAIT_ON_PATHS(suite, paths_under_test())
+#define PLAIT_ON_CPU_PATHS(suite) PLAIT_ON_PATHS(suite, cpu_paths())
 
 }  // namespace plait::test

@@ -8,12 +8,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import plait
+from devices import on_both
 from ops import definitions
 from ops.cases import Dice, assert_follows, error, run
 from plait import ops
 
 
-def draw_options(dice, batch, heads, queries, keys):
+def draw_options(dice, device, batch, heads, queries, keys):
     def over_scores():
         return [size if dice.maybe(0.7) else 1 for size in (batch, heads, queries, keys)][dice.randrange(3) :]
 
@@ -37,7 +38,7 @@ def draw_options(dice, batch, heads, queries, keys):
             "alibi": dice.choice(["linear", "sqrt"]),
         },
         lambda: {"alibi_slopes": torch.rand(heads) / 8, "q_start": each(0, 50), "kv_start": each(0, 50)},
-        lambda: {"dropout_mask": torch.rand(over_scores()) < 0.75, "dropout_p": 0.25},
+        lambda: {"dropout_mask": torch.rand(over_scores()) < 0.75, "dropout_p": 0.25} if device == "cpu" else {},
         lambda: {"return_lse": True},
     ]
     return {name: value for choice in choices if dice.maybe(0.25) for name, value in choice().items()}
@@ -58,12 +59,12 @@ def differentiated(arguments):
     return [name for name in ("q", "k", "v", "bias") if name in arguments]
 
 
-@pytest.mark.parametrize("seed", range(90))
-def test_padded(seed):
+@on_both("seed", range(90), sample=15)
+def test_padded(device, seed):
     dice = Dice(seed)
     batch, heads, kv_heads, width, value_width = draw_sizes(dice)
     queries, keys = dice.size(dice.choice([4, 300])), dice.size(600)
-    arguments = draw_options(dice, batch, heads, queries, keys)
+    arguments = draw_options(dice, device, batch, heads, queries, keys)
     arguments |= {
         "q": dice.tensor(batch, queries, heads, width),
         "k": dice.tensor(batch, keys, kv_heads, width),
@@ -78,13 +79,13 @@ def test_padded(seed):
     assert_follows(ops.attention, definitions.attention, arguments, differentiated(arguments))
 
 
-@pytest.mark.parametrize("seed", range(45))
-def test_packed(seed):
+@on_both("seed", range(45), sample=6)
+def test_packed(device, seed):
     dice = Dice(seed)
     batch, heads, kv_heads, width, value_width = draw_sizes(dice)
     queries = dice.counts(batch, 200)
     keys = dice.choice([queries, dice.counts(batch, 300)])
-    arguments = draw_options(dice, batch, heads, max(queries), max(keys))
+    arguments = draw_options(dice, device, batch, heads, max(queries), max(keys))
     arguments["cu_seqlens_q"] = [0, *itertools.accumulate(queries)]
     if keys is not queries:
         arguments["cu_seqlens_k"] = [0, *itertools.accumulate(keys)]
@@ -105,8 +106,8 @@ def quantised(dice, tensor):
     return narrow, narrow.dequantize(torch.float64)
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_paged_with_a_shared_prefix_and_quantisation(seed):
+@on_both("seed", range(60), sample=12)
+def test_paged_with_a_shared_prefix_and_quantisation(device, seed):
     dice = Dice(seed)
     batch, heads, kv_heads, width, value_width = draw_sizes(dice)
     queries, page_size, lengths = (
@@ -115,9 +116,13 @@ def test_paged_with_a_shared_prefix_and_quantisation(seed):
         dice.counts(batch, 700),
     )
     shared, pages, quantises = dice.size(40) * dice.maybe(), 5 + 100 // page_size, dice.maybe(0.4)
+    if device == "cuda":
+        shared, quantises = 0, False
     table = torch.randint(pages, (batch, max(lengths) // page_size + 2))
     options = (
-        {"causal": False} | draw_options(dice, batch, heads, queries, shared + max(lengths)) | {"return_lse": True}
+        {"causal": False}
+        | draw_options(dice, device, batch, heads, queries, shared + max(lengths))
+        | {"return_lse": True}
     )
     q, stored, joined = dice.tensor(batch, queries, heads, width), {}, {}
     for name, channels in (("k", width), ("v", value_width)):
@@ -148,7 +153,7 @@ def test_paged_with_a_shared_prefix_and_quantisation(seed):
         )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@on_both("dtype", [torch.bfloat16, torch.float16], sample=0)
 def test_the_error_is_within_twice_that_of_pytorchs_fused_kernel(dtype):
     def fused(q, k, v, causal):
         return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal).transpose(1, 2)
@@ -217,6 +222,7 @@ def test_dropout_follows_pytorchs_seed_and_backward_draws_the_same():
     )
 
 
+@on_both()
 def test_no_finite_bias_hides_a_key_and_nan_spreads():
     q, k, v = (torch.randn(1, 40, 1, 8) for _ in "qkv")
     lowest = torch.full((40, 40), torch.finfo(torch.float32).min)
@@ -226,7 +232,7 @@ def test_no_finite_bias_hides_a_key_and_nan_spreads():
     assert ops.attention(q, k, v, causal=True).isnan().all(-1).flatten().tolist() == [False] * 33 + [True] * 7
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_both("dtype", [torch.float32, torch.bfloat16])
 def test_a_row_that_sees_nothing_passes_on_nothing(dtype):
     q, k, v = (torch.randn(1, 130, 1, 20, dtype=dtype, requires_grad=True) for _ in "qkv")
     empty, dout = torch.arange(130)[:, None, None] % 11 == 0, torch.randn_like(q)
@@ -241,14 +247,14 @@ def test_a_row_that_sees_nothing_passes_on_nothing(dtype):
     assert all(map(torch.equal, found, expected))
 
 
-@pytest.mark.parametrize("axis", range(4))
+@on_both("axis", range(4))
 def test_empty_axes(axis):
     shape = [0 if each == axis else 3 for each in range(4)]
     inputs = {name: torch.ones(shape) for name in "qkv"}
     assert [[*each.shape] for each in run(ops.attention, inputs, ["q", "k", "v"])] == [shape] * 4
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@on_both("packed", [False, True])
 def test_merging_equals_attending_to_all(packed):
     torch.manual_seed(0)
     q, k, v = torch.randn(1, 50, 3, 21), torch.randn(1, 40, 3, 21), torch.randn(1, 40, 3, 21)

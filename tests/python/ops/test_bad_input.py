@@ -29,7 +29,11 @@ MISTAKES = [
     ("attention", {"q": Q.double()}, "q has a type that no operator takes: torch.float64"),
     ("attention", {"q": [1.0]}, "q must be a tensor, got list"),
     ("attention", {"mask": True}, "mask must be a tensor, got bool"),
-    ("attention", {"k": Q.to("meta")}, "k must be a dense tensor on the CPU, got a torch.strided one on meta"),
+    (
+        "attention",
+        {"k": Q.to("meta")},
+        "k must be a dense tensor on the CPU or an NVIDIA GPU, got a torch.strided one on meta",
+    ),
     ("attention", {"k": Q.half()}, "k must be f32, got f16"),
     ("attention", {"q": Q[0]}, "q must be [B, S, H, D], or packed with cu_seqlens_q, got shape [3, 4, 8]"),
     ("attention", {"v": Q[:, :2]}, "v must have shape [2, 3, 4, 8], got [2, 2, 4, 8]"),

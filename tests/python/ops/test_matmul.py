@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from devices import on_both
 from ops import definitions
 from ops.cases import Dice, assert_follows, error
 from plait import ops
@@ -14,7 +15,7 @@ def present(arguments):
     return [name for name, value in arguments.items() if isinstance(value, torch.Tensor)]
 
 
-@pytest.mark.parametrize("seed", range(75))
+@on_both("seed", range(75), sample=12)
 def test_grouped_matmul(seed):
     dice = Dice(seed)
     counts = dice.counts(dice.randint(1, 4), dice.choice([5, 200]))
@@ -51,7 +52,7 @@ def test_lists():
     )
 
 
-@pytest.mark.parametrize("seed", range(45))
+@on_both("seed", range(45), sample=12)
 def test_ffn(seed):
     dice = Dice(seed)
     width, inner = dice.size(70, 1), dice.size(100, 1)

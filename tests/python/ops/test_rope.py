@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from devices import on_both
 from ops import definitions
 from ops.cases import Dice, assert_follows
 from plait import ops
@@ -10,7 +11,7 @@ from plait import ops
 MODES = ["half", "quarter", "interleave", "interleave_half", 6]
 
 
-@pytest.mark.parametrize("seed", range(75))
+@on_both("seed", range(75), sample=30)
 def test_rope(seed):
     dice = Dice(seed)
     mode = MODES[seed % 5]
@@ -29,7 +30,7 @@ def test_rope(seed):
     assert_follows(ops.rope, definition, arguments, ["x", "cos", "sin"])
 
 
-@pytest.mark.parametrize("mode", MODES)
+@on_both("mode", MODES)
 @pytest.mark.parametrize("tracked", [False, True])
 def test_queries_and_keys_in_place(mode, tracked):
     qkv, cos, sin = torch.randn(5, 7, 80, requires_grad=tracked).clone(), torch.randn(5, 1, 72), torch.randn(5, 1, 72)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from devices import on_both
 from ops import definitions
 from ops.cases import Dice, assert_follows
 from plait import ops
@@ -26,7 +27,7 @@ def test_the_order_of_pairs():
     assert ops.expert_ends(torch.tensor([0, 0, 2]), 4).tolist() == [2, 2, 3, 3]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@on_both("seed", range(30), sample=15)
 def test_permute(seed):
     arguments = draw(Dice(seed))
     routed, (rows, row_of, counts, offered) = ops.moe_permute(**arguments), definitions.moe_permute(**arguments)
@@ -63,7 +64,7 @@ def test_quantised_rows(seed):
     assert torch.equal(dynamic.values.flatten(0, -2).float(), definitions.q8((flat / scale).nan_to_num()))
 
 
-@pytest.mark.parametrize("seed", range(36))
+@on_both("seed", range(36), sample=15)
 def test_unpermute(seed):
     dice = Dice(seed)
     tokens, pairs, rows, width = dice.size(70), dice.randint(1, 4), dice.size(100), dice.size(520)

@@ -276,7 +276,7 @@ std::vector<float> Weights::host_matrix(const std::string& name, int64_t rows, i
   if (arena_ == nullptr) return values;
   const Buffer wide = backend_.allocate(rows * width * int64_t{sizeof(float)});
   widen(tensor, 0, TensorView::contiguous(wide.data(), DType::f32, {1, rows * width}, backend_.device));
-  backend_.copy(values.data(), wide.data(), rows * width * int64_t{sizeof(float)});
+  backend_.read_back(values.data(), wide.data(), rows * width * int64_t{sizeof(float)});
   return values;
 }
 

@@ -37,6 +37,7 @@ void rope_backward(const ops::Rope& call, const ops::RopeGradients& gradients);
 
 // kv_pages.cpp
 int64_t page_bytes(const KvPages& pages);
+void copy_pages(const KvPages& pages, std::span<const PageCopy> copies);
 void store_kv(const StoreKvArgs& args);
 
 // cached_attention.cpp

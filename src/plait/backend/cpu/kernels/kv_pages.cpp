@@ -1,5 +1,7 @@
 #include "plait/backend/cpu/kernels/kv_pages.h"
 
+#include <cstring>
+
 #include "plait/backend/cpu/kernels/for_rows.h"
 #include "plait/backend/cpu/kernels/kernels.h"
 
@@ -43,6 +45,12 @@ void store_token(const StoreKvArgs& args, const PageLayout<Format>& layout, int6
 
 int64_t page_bytes(const KvPages& pages) {
   return visit_page_format(pages.dtype, [&]<class Format>(Format) { return PageLayout<Format>(pages).page_bytes(); });
+}
+
+void copy_pages(const KvPages& pages, std::span<const PageCopy> copies) {
+  const int64_t bytes = page_bytes(pages);
+  for (const auto [source, destination] : copies)
+    std::memcpy(pages.data + destination * bytes, pages.data + source * bytes, bytes);
 }
 
 void store_kv(const StoreKvArgs& args) {

@@ -14,11 +14,14 @@ extern constinit const Backend kBackend{
     .device = Device::cpu,
     .allocate = allocate_host,
     .available_memory = [] { return Machine().available_memory(); },
+    .processor = [] { return Machine().processor(); },
     .copy = copy,
+    .read_back = copy,
     .run =
         [](const Stream& stream, FunctionRef<void()> body) {
           with_threads(stream.threads > 0 ? stream.threads : default_threads(), body);
         },
+    .repeat = [](std::span<const int64_t>, FunctionRef<void()> body) { body(); },
     .packed_bytes = packed_bytes,
     .matmul_variants = kBlockings.size(),
     .page_tokens = kPageTokens,
@@ -26,12 +29,23 @@ extern constinit const Backend kBackend{
     .pack = pack,
     .widen = widen,
     .matmul = matmul,
+    .matmul_and_norm =
+        [](const MatmulArgs& first, const NormArgs& second) {
+          matmul(first);
+          norm(second);
+        },
     .embed = embed,
     .gather = gather,
     .norm = norm,
     .rope_table = rope_table,
     .clamp = clamp,
     .store_kv = store_kv,
+    .rope_and_store_kv =
+        [](const ops::Rope& first, const StoreKvArgs& second) {
+          rope(first);
+          store_kv(second);
+        },
+    .copy_pages = copy_pages,
     .attention = attention,
     .route = route,
     .select = select,

@@ -1,0 +1,44 @@
+set(sources blas.cpp gpus.cpp queue.cpp table.cpp ../../core/check.cpp ../../core/dtype.cpp)
+foreach(kernel
+    attention elementwise kv_pages matmul norm packing rope routing select split_attention streaming_matmul
+    tiled_attention)
+  list(APPEND sources kernels/${kernel}.cu)
+endforeach()
+list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+# The tests compile the same sources for the host.
+set(PLAIT_CUDA_SOURCES ${sources} CACHE INTERNAL "")
+
+set(PLAIT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO, if there are a GPU and nvcc")
+if(NOT "$ENV{PLAIT_CUDA}" STREQUAL "")
+  set_property(CACHE PLAIT_CUDA PROPERTY VALUE $ENV{PLAIT_CUDA})
+endif()
+if(NOT PLAIT_CUDA OR NOT (PLAIT_LIBRARY OR PLAIT_PYTHON))
+  return()
+endif()
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(PLAIT_CUDA STREQUAL "AUTO")
+  execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
+  if(NOT CMAKE_CUDA_COMPILER OR NOT status EQUAL 0)
+    return()
+  endif()
+elseif(NOT CMAKE_CUDA_COMPILER)
+  message(FATAL_ERROR "PLAIT_CUDA is on, but nvcc was not found. Put it on PATH, or set CUDA_HOME.")
+endif()
+
+# One PTX is assembled for both, which halves the build, and is kept for the driver to compile for later GPUs.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(architectures "--generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80]")
+enable_language(CUDA)
+find_package(CUDAToolkit 12 REQUIRED)
+
+add_library(plait_cuda MODULE ${sources})
+target_include_directories(plait_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(plait_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:${architectures};--extended-lambda;--expt-relaxed-constexpr;-lineinfo>"
+  # Otherwise a call from a kernel to a host function is a warning, and is dropped.
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
+target_link_libraries(plait_cuda PRIVATE CUDA::cudart_static CUDA::cublasLt)
+target_link_options(plait_cuda PRIVATE LINKER:--exclude-libs,ALL,--no-undefined)
+set_target_properties(plait_cuda PROPERTIES
+  CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden UNITY_BUILD_BATCH_SIZE 0
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)

@@ -1,0 +1,177 @@
+#pragma once
+
+// What attention's two kernels share. The engine's pages and a caller's tensors both come down to one problem.
+
+#include <cmath>
+
+#include "plait/backend/cuda/kernels/views.h"
+#include "plait/backend/operands.h"
+#include "plait/backend/strided_operands.h"
+
+namespace plait::cuda {
+
+/// [sequence or page, place, head, channel]
+struct Channels : View {
+  Channels(const TensorView& tensor) : View(tensor), width(static_cast<int>(tensor.width())) {
+    auto bits = reinterpret_cast<uintptr_t>(data);
+    for (int axis = 0; axis < 3; ++axis) bits |= strides[axis] * bit_width(dtype) / 8;
+    aligned = strides[3] == 1 && bits % sizeof(Quad) == 0;
+  }
+
+  PLAIT_DEVICE bool has_piece_at(int channel) const { return aligned && channel + kPiece <= width; }
+
+  /// Beyond the width, or without a row, it is zeros.
+  template <class T>
+  PLAIT_DEVICE Piece load(const T* row, int channel) const {
+    if (row != nullptr && has_piece_at(channel)) return load_piece(row + channel);
+    Piece piece{};
+    PLAIT_UNROLL
+    for (int i = 0; i < kPiece; ++i) {
+      if (row != nullptr && channel + i < width) piece[i] = widened(row[(channel + i) * strides[3]]);
+    }
+    return piece;
+  }
+
+  int width;
+  bool aligned;
+};
+
+/// Queries and keys count from the first live one.
+struct AttendingSequence : StridedSequence {
+  PLAIT_DEVICE bool has_query(int64_t i) const { return 0 <= i && i < queries.size(); }
+
+  PLAIT_DEVICE bool sees(int64_t i, int64_t j) const {
+    return j < prefix || (i + visible.begin <= j && j < i + visible.end);
+  }
+
+  /// Covers all that these places see.
+  PLAIT_DEVICE Interval keys_for(Interval places) const {
+    const Interval live = overlap(places, queries) + -queries.begin;
+    if (live.empty()) return {};
+    const Interval wanted{prefix > 0 ? 0 : live.begin + visible.begin, std::max(prefix, live.end - 1 + visible.end)};
+    const Interval present = overlap(wanted, {0, keys.size()});
+    return present.empty() ? Interval{} : present;
+  }
+
+  int64_t index = 0;
+  int64_t first_page = 0;
+};
+
+struct AttentionProblem {
+  /// Beyond any length.
+  static constexpr int64_t kFar = int64_t{1} << 40;
+
+  PLAIT_DEVICE AttendingSequence sequence(int64_t index) const {
+    if (strided != nullptr) return {strided[index], index};
+    const BatchedSequence own = batched[index];
+    const Interval places = Interval{0, own.queries} + own.first_query;
+    const int64_t diagonal = own.length - own.queries;
+    return {{.query_places = places,
+             .queries = places,
+             .keys = {0, own.length},
+             .visible = {window > 0 ? diagonal + 1 - window : -kFar, diagonal + 1},
+             .prefix = own.bidirectional,
+             .alibi_shift = diagonal},
+            index,
+            own.first_page};
+  }
+
+  /// Key j's row of `k` or `v`.
+  template <class T>
+  PLAIT_DEVICE const T* row_of(const Channels& tensor, const AttendingSequence& own, int64_t head, int64_t j) const {
+    const int64_t place = own.keys.begin + j;
+    if (!block_table) return &tensor(own.index, place, head).as<T>();
+    const int64_t page = block_table(own.index, own.first_page + place / page_tokens).index();
+    return &tensor(page, place % page_tokens, head).as<T>();
+  }
+
+  /// A query's piece, rounded to the keys' type if that has 16 bits. One that is not live is zeros.
+  template <class T>
+  PLAIT_DEVICE Piece query(const AttendingSequence& own, int64_t place, int64_t head, int channel) const {
+    if (!own.has_query(place - own.queries.begin)) return {};
+    const View::Element first = q(own.index, place, head);
+    return q.dtype == DType::f32 ? q.load(&first.as<float>(), channel) : q.load(&first.as<T>(), channel);
+  }
+
+  constexpr bool modifies_scores() const { return mask || bias || alibi_slopes || position_bias; }
+
+  /// `ahead` is how far key j lies after query i.
+  PLAIT_OUT_OF_LINE float modified(float score, int64_t b, int64_t head, int64_t i, int64_t j, int64_t ahead) const {
+    if (mask && mask(b, head, i, j).as<uint8_t>() == 0) return -kInfinity;
+    if (bias) score += bias_scale * bias(b, head, i, j);
+    if (alibi_slopes) {
+      const float distance = fabsf(static_cast<float>(ahead));
+      score -= alibi_slopes(b, head) * (alibi_sqrt ? sqrtf(distance) : distance);
+    }
+    const int64_t reach = bias_reach;
+    return position_bias ? score + position_bias(head, reach + std::clamp(ahead, -reach, reach)) : score;
+  }
+
+  /// From q·k, for a live query and key.
+  PLAIT_DEVICE float score(const AttendingSequence& own, int64_t head, int64_t i, int64_t j, float product) const {
+    if (!own.sees(i, j)) return -kInfinity;
+    return modifies_scores() ? modified(scale * product, own.index, head, i, j, j - i - own.alibi_shift)
+                             : scale * product;
+  }
+
+  /// One split's share of some keys, in whole tiles.
+  PLAIT_DEVICE Interval split_of(Interval keys, int64_t split, int tile) const {
+    const Interval tiles = share(ceil_div(keys.size(), tile), splits, split);
+    return overlap(Interval{tiles.begin * tile, tiles.end * tile} + keys.begin, keys);
+  }
+
+  PLAIT_DEVICE void write(int64_t split, int64_t b, int64_t place, int64_t head, int channel, float sum,
+                          float mass) const {
+    View::Element element = out(b, place, head, channel);
+    element.offset += split * out_split_stride;
+    element.set(mass == 0 ? 0 : sum / mass);
+  }
+
+  PLAIT_DEVICE void write_lse(int64_t split, int64_t b, int64_t place, int64_t head, float peak, float mass) const {
+    if (lse) lse(b, head, place, split).set(mass == 0 ? -kInfinity : peak + logf(mass));
+  }
+
+  Channels q;
+  Channels k;
+  Channels v;
+  View block_table;  // Optional
+  int64_t page_tokens = 0;
+  int64_t heads = 0;
+  int64_t group = 0;  // Of query heads that share a KV head.
+  float scale = 1;
+
+  // One of these lists:
+  const StridedSequence* strided = nullptr;
+  const BatchedSequence* batched = nullptr;
+  int64_t sequences = 0;
+  int64_t most_places = 0;
+  int64_t window = 0;  // With `batched`.
+
+  // Optional:
+  View mask;
+  View bias;
+  float bias_scale = 1;
+  View alibi_slopes;
+  bool alibi_sqrt = false;
+  View position_bias;
+  int64_t bias_reach = 0;
+
+  // Each split of the keys has a result of its own.
+  int64_t splits = 1;
+  View out;
+  int64_t out_split_stride = 0;
+  View lse;  // Optional: [B, H, S, split]
+};
+
+/// What is subtracted from scores before exp. It must be finite even where no key has been seen.
+PLAIT_DEVICE float base_for(float peak) { return peak == -kInfinity ? 0 : peak; }
+
+/// The tiled kernel gives a block this many queries' heads, and takes 16-bit types of up to so many channels.
+constexpr int kTiledRows = 64;
+constexpr int kTiledChannels = 128;
+
+void tiled_attention(const AttentionProblem& problem);
+/// A block for each head of each query.
+void split_attention(const AttentionProblem& problem);
+
+}  // namespace plait::cuda

@@ -1,0 +1,55 @@
+#pragma once
+
+// backend.h and the operands say what these compute. They take float types only.
+
+#include "plait/backend/backend.h"
+#include "plait/backend/cuda/queue.h"
+
+namespace plait::cuda {
+
+constexpr int64_t kPageTokens = 32;
+
+/// Matmul's variant 0 chooses by the shape, and variant 1 streams whatever the shape. The rest are cuBLASLt's.
+constexpr int kFirstBlasVariant = 2;
+
+int64_t packed_bytes(const PackedMatrix& matrix);
+/// As [outputs, inputs], or if gated, [2·outputs, inputs] with the gate first. Zeros follow each row up to its stride.
+TensorView rows_of(const PackedMatrix& matrix);
+void pack(const PackArgs& args);
+void widen(const TensorView& source, const TensorView& out);
+void embed(const EmbedArgs& args);
+
+/// A matrix in scratch memory, with aligned rows.
+TensorView scratch_matrix(Scratch area, DType dtype, int64_t rows, int64_t width);
+/// Copies between any float types and strides.
+void convert(const TensorView& x, const TensorView& out);
+void fill(const TensorView& out, float value);
+void clamp(const TensorView& x, float limit);
+void gather(const GatherArgs& args);
+
+void matmul(const MatmulArgs& args);
+void matmul_and_norm(const MatmulArgs& args, const NormArgs& then);
+void products(std::span<const Product> list);
+void norm(const NormArgs& args);
+
+void rope_table(const RopeTableArgs& args);
+void rope(const ops::Rope& call);
+
+int64_t page_bytes(const KvPages& pages);
+/// One layer's keys, or its values, as [any page, slot, head, channel].
+TensorView pool_of(const KvPages& pages, int64_t layer, bool values);
+void store_kv(const StoreKvArgs& args);
+void rope_and_store_kv(const ops::Rope& call, const StoreKvArgs& args);
+void copy_pages(const KvPages& pages, std::span<const PageCopy> copies);
+
+void attention(const AttentionArgs& args);
+void strided_attention(const StridedAttentionArgs& args);
+void merge_attention(const ops::MergeAttention& call);
+
+void route(const RouteArgs& args);
+void moe_permute(const ops::MoePermute& call);
+void moe_unpermute(const ops::MoeUnpermute& call);
+
+void select(const SelectArgs& args);
+
+}  // namespace plait::cuda

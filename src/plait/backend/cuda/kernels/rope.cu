@@ -1,0 +1,65 @@
+// Rotary embeddings turn each pair of channels (a, b) by an angle. Modes differ only in where a and b lie.
+
+#include <cmath>
+
+#include "plait/backend/cuda/kernels/kernels.h"
+#include "plait/backend/cuda/kernels/loops.h"
+#include "plait/backend/cuda/kernels/views.h"
+
+namespace plait::cuda {
+
+void rope_table(const RopeTableArgs& args) {
+  const int32_t* positions = args.positions.data();
+  const View frequencies(args.frequencies);
+  const View cosines(args.cos);
+  const View sines(args.sin);
+  const int64_t pairs = args.frequencies.width();
+  const float magnitude = args.magnitude;
+  for_elements(args.cos, [=] PLAIT_LAMBDA(int64_t token, int64_t i) {
+    // Models were trained on this product as rounded to f32.
+    const float angle = static_cast<float>(positions[token]) * frequencies(0, i % pairs);
+    cosines(token, i).set(magnitude * cosf(angle));
+    sines(token, i).set(magnitude * sinf(angle));
+  });
+}
+
+void rope(const ops::Rope& call) {
+  const int64_t width = call.x.width();
+  const int64_t channels = call.cos.width();
+  if (call.x.size() == 0) return;
+  const int64_t rows = call.x.size() / width;
+  if (call.out.data != call.x.data) {
+    const auto rest = [&](const TensorView& all) { return all.slice(all.rank - 1, channels, width - channels); };
+    convert(rest(call.x), rest(call.out));
+  }
+  if (channels == 0) return;
+
+  // This mode moves channels, so in place, one thread would write what another has yet to read.
+  const bool unweaves = call.mode == ops::RopeMode::interleave_half;
+  TensorView source = call.x;
+  if (unweaves && call.out.data == call.x.data) {
+    source.data = scratch_bytes(Scratch::first, source.size() * bit_width(source.dtype) / 8);
+    for (int64_t axis = source.rank - 1, stride = 1; axis >= 0; stride *= source.shape[axis--])
+      source.strides[axis] = stride;
+    convert(call.x, source);
+  }
+
+  const Rows x(source);
+  const Rows out(call.out);
+  const bool picks = static_cast<bool>(call.positions);
+  const Rows positions(call.positions, call.x);
+  const Rows cosines(call.cos, picks ? call.cos : call.x);
+  const Rows sines(call.sin, picks ? call.sin : call.x);
+  const int64_t run = channels / call.chunks;
+  for_elements(rows, channels / 2, [=] PLAIT_LAMBDA(int64_t row, int64_t pair) {
+    const int64_t first = pair / run * 2 * run + pair % run;
+    const int64_t second = first + run;
+    const float a = x(row, unweaves ? 2 * pair : first);
+    const float b = x(row, unweaves ? 2 * pair + 1 : second);
+    const int64_t angles = picks ? positions(row, 0).index() : row;
+    out(row, first).set(a * cosines(angles, first) - b * sines(angles, first));
+    out(row, second).set(b * cosines(angles, second) + a * sines(angles, second));
+  });
+}
+
+}  // namespace plait::cuda

@@ -1,0 +1,102 @@
+// Attention for one head of one query, over its split of the keys. For each tile, every thread scores one key, and then
+// sums one piece of some of the values.
+
+#include "plait/backend/cuda/kernels/attention.h"
+#include "plait/backend/cuda/kernels/loops.h"
+
+namespace plait::cuda {
+namespace {
+
+template <class T>
+struct OneQuery : AttentionProblem {
+  static constexpr int kThreads = 128;
+
+  struct Shared {
+    std::array<Piece, ops::Attention::kMaxHeadDim / kPiece> query;
+    std::array<float, kThreads> weights;
+    std::array<const T*, kThreads> values;
+    std::array<Piece, kThreads> sums;
+  };
+
+  /// As tensor cores would take it, so that decoding agrees with prefill.
+  static PLAIT_DEVICE Piece rounded(Piece piece) {
+    if constexpr (!std::is_same_v<T, float>) {
+      PLAIT_UNROLL
+      for (float& x : piece) x = widened(T{static_cast<uint16_t>(narrow_pair<T>(x, 0))});
+    }
+    return piece;
+  }
+
+  PLAIT_DEVICE float dot(const Shared& shared, const T* key) const {
+    Piece sums{};
+    PLAIT_UNROLL_SOME
+    for (int channel = 0; channel < k.width; channel += kPiece) {
+      const Piece piece = k.load(key, channel);
+      PLAIT_UNROLL
+      for (int c = 0; c < kPiece; ++c) sums[c] += shared.query[channel / kPiece][c] * piece[c];
+    }
+    return sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5] + sums[6] + sums[7];
+  }
+
+  PLAIT_DEVICE void operator()(Shared& shared) const {
+    const int thread = thread_index();
+    const int64_t head = block_index() % heads;
+    const int64_t split = block_index() / heads % splits;
+    const int64_t slot = block_index() / heads / splits;
+    const AttendingSequence own = sequence(slot / most_places);
+    const int64_t place = own.query_places.begin + slot % most_places;
+    if (place >= own.query_places.end) return;
+    if (thread * kPiece < q.width) shared.query[thread] = rounded(query<T>(own, place, head, thread * kPiece));
+    sync_block();
+
+    const int pieces = std::max(static_cast<int>(ceil_div(v.width, kPiece)), 1);
+    const int teams = kThreads / pieces;  // Each takes every so manyth value.
+    const Interval keys = split_of(own.keys_for({place, place + 1}), split, kThreads);
+    float peak = -kInfinity;
+    float mass = 0;  // Of this thread's keys.
+    Piece sums{};
+    for (int64_t first = keys.begin; first < keys.end; first += kThreads) {
+      const int64_t j = first + thread;
+      const bool live = j < keys.end;
+      const float own_score =
+          live ? score(own, head, place - own.queries.begin, j, dot(shared, row_of<T>(k, own, head / group, j)))
+               : -kInfinity;
+      const float new_peak = fmaxf(peak, block_reduce<kThreads>(own_score, Greater()));
+      const float fade = expf(peak - base_for(new_peak));
+      peak = new_peak;
+      shared.weights[thread] = expf(own_score - base_for(peak));
+      shared.values[thread] = live ? row_of<T>(v, own, head / group, j) : nullptr;
+      mass = fade * mass + shared.weights[thread];
+      sync_block();
+
+      PLAIT_UNROLL
+      for (float& sum : sums) sum *= fade;
+      const int count = thread / pieces < teams ? static_cast<int>(std::min<int64_t>(keys.end - first, +kThreads)) : 0;
+      PLAIT_UNROLL_SOME
+      for (int key = thread / pieces; key < count; key += teams) {
+        const Piece value = v.load(shared.values[key], thread % pieces * kPiece);
+        PLAIT_UNROLL
+        for (int c = 0; c < kPiece; ++c) sums[c] += shared.weights[key] * value[c];
+      }
+    }
+
+    shared.sums[thread] = sums;
+    mass = block_reduce<kThreads>(mass, Plus());
+    for (int channel = thread; channel < v.width; channel += kThreads) {
+      float sum = 0;
+      for (int team = 0; team < teams; ++team) sum += shared.sums[team * pieces + channel / kPiece][channel % kPiece];
+      write(split, own.index, place, head, channel, sum, mass);
+    }
+    if (thread == 0) write_lse(split, own.index, place, head, peak, mass);
+  }
+};
+
+}  // namespace
+
+void split_attention(const AttentionProblem& problem) {
+  visit_float_type(problem.k.dtype, [&]<class T>(T) {
+    launch(problem.sequences * problem.most_places * problem.splits * problem.heads, OneQuery<T>{problem});
+  });
+}
+
+}  // namespace plait::cuda

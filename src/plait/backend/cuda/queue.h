@@ -1,0 +1,35 @@
+#pragma once
+
+// Memory, streams and graphs. All of it acts on the stream of the `run` that this thread is in.
+
+#include <span>
+
+#include "plait/backend/cuda/gpus.h"
+#include "plait/core/buffer.h"
+#include "plait/core/function_ref.h"
+#include "plait/core/tensor.h"
+
+namespace plait::cuda {
+
+// As in Backend:
+void run(const Stream& stream, FunctionRef<void()> body);
+void repeat(std::span<const int64_t> shape, FunctionRef<void()> body);
+Buffer allocate(int64_t bytes);
+int64_t available_memory();
+void queue_copy(void* destination, const void* source, int64_t bytes);
+void read_back(void* destination, const void* source, int64_t bytes);
+
+const Gpu& current_gpu();
+cudaStream_t current_stream();
+
+/// Memory that lasts from one launch to the next few. A call that needs two areas at once uses two of these.
+enum class Scratch : uint8_t { first, second, third, blas };
+
+void* scratch_bytes(Scratch area, int64_t bytes);
+
+template <class T>
+T* scratch(Scratch area, int64_t count) {
+  return static_cast<T*>(scratch_bytes(area, count * static_cast<int64_t>(sizeof(T))));
+}
+
+}  // namespace plait::cuda

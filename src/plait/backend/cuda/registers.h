@@ -1,0 +1,23 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+
+namespace plait::cuda {
+
+constexpr int kWarp = 32;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+struct F16 {
+  uint16_t bits;
+};
+
+/// The most that a thread moves at once.
+using Quad = std::array<uint32_t, 4>;
+
+}  // namespace plait::cuda

@@ -1,0 +1,184 @@
+#pragma once
+
+// The hardware's header for the host, with instructions as NVIDIA's PTX manual defines them.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "plait/backend/cuda/registers.h"
+#include "stand_in.h"
+
+#define PLAIT_DEVICE inline
+#define PLAIT_OUT_OF_LINE inline
+#define PLAIT_LAMBDA
+#define PLAIT_UNROLL
+#define PLAIT_UNROLL_SOME
+#define PLAIT_NO_UNROLL
+
+namespace plait::cuda {
+
+template <class Kernel>
+cudaError_t start(Kernel kernel, unsigned blocks, cudaStream_t stream) {
+  static_assert(sizeof kernel <= 4096 && Kernel::kThreads % kWarp == 0);
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&kernel);
+  const auto arguments = std::as_bytes(std::span(&kernel, 1));
+#else
+  const std::span<const std::byte> arguments;
+#endif
+  return stand_in::enqueue(stream, arguments, [=] {
+    for (int block = 0; block < static_cast<int>(blocks); ++block) {
+      if constexpr (requires { typename Kernel::Shared; }) {
+        typename Kernel::Shared shared;
+        std::memset(static_cast<void*>(&shared), 0xFF, sizeof shared);
+        stand_in::run_block(block, Kernel::kThreads, [&] { kernel(shared); });
+      } else {
+        stand_in::run_block(block, Kernel::kThreads, [&] { kernel(); });
+      }
+    }
+  });
+}
+
+inline int thread_index() { return stand_in::running.thread; }
+inline int block_index() { return stand_in::running.block; }
+inline void sync_block() { stand_in::block_barrier(); }
+
+/// Has one thread change what all have given, and returns the outcome.
+template <int kThreads, class T, class Change>
+const std::array<T, kThreads + 1>& across_block(T value, const Change& change) {
+  static std::array<T, kThreads + 1> given;
+  static std::array<T, kThreads + 1> outcome;
+  given[thread_index()] = value;
+  sync_block();
+  if (thread_index() == 0) change(outcome = given);
+  sync_block();
+  return outcome;
+}
+
+template <int kThreads, class T, class Join>
+T block_reduce(T value, Join join) {
+  return across_block<kThreads>(value, [&](auto& all) {
+    for (int i = kThreads - 1; i > 0; --i) all[i / 2] = join(all[i / 2], all[i]);
+  })[0];
+}
+
+template <int kThreads, class T>
+T block_sum_before(T value, T& total) {
+  const auto& before = across_block<kThreads>(value, [](auto& all) {
+    T sum{};
+    for (T& each : all) sum += std::exchange(each, sum);
+  });
+  total = before[kThreads];
+  return before[thread_index()];
+}
+
+/// What each lane gave. It lasts until this lane's next such call.
+template <class T>
+const std::array<T, kWarp>& across_warp(const T& value) {
+  static std::array<std::array<T, kWarp>, 2> given;
+  auto& lanes = given[stand_in::running.warp_barriers % 2];
+  lanes[thread_index() % kWarp] = value;
+  stand_in::warp_barrier();
+  return lanes;
+}
+
+inline float shuffle_xor(float value, int lanes) { return across_warp(value)[thread_index() % kWarp ^ lanes]; }
+
+inline float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
+inline float rough_exp(float x) { return std::exp(x); }
+
+inline float widened(F16 half) {
+  const uint32_t size = (half.bits & 0x7FFFU) << 13;
+  const float value = size >= 0x0F800000 ? float_of(size | 0x7F800000) : float_of(size) * 0x1p112F;
+  return half.bits >> 15 == 0 ? value : -value;
+}
+
+template <class T>
+float half_of(uint32_t pair, int which) {
+  const auto bits = static_cast<uint16_t>(pair >> 16 * which);
+  return std::is_same_v<T, Bf16> ? float_of(uint32_t{bits} << 16) : widened(F16{bits});
+}
+
+template <class T>
+uint32_t narrow_pair(float low, float high) {
+  const auto to_even = [](uint32_t bits, int cut) { return (bits + (1U << (cut - 1)) - 1 + (bits >> cut & 1)) >> cut; };
+  const auto narrow = [&](float x) -> uint32_t {
+    const float size = std::abs(x);
+    if (std::isnan(x)) return 0x7FFF;
+    if (std::is_same_v<T, Bf16>) return to_even(bits_of(x), 16);
+    return bits_of(x) >> 31 << 15 | (size < 0x1p-14F ? static_cast<uint32_t>(std::rint(size * 0x1p24F))
+                                                     : std::min(to_even(bits_of(size * 0x1p-112F), 13), 0x7C00U));
+  };
+  return narrow(high) << 16 | narrow(low);
+}
+
+template <class T>
+void multiply_add(std::array<float, 4>& c, const Quad& a, uint32_t b0, uint32_t b1) {
+  struct Fragments {
+    std::array<float, 8> a;
+    std::array<float, 4> b;
+  } own;
+  for (int i = 0; i < 8; ++i) own.a[i] = half_of<T>(a[i / 2], i % 2);
+  for (int i = 0; i < 4; ++i) own.b[i] = half_of<T>(i < 2 ? b0 : b1, i % 2);
+  const Fragments* lanes = across_warp(own).data();
+  for (int i = 0; i < 4; ++i) {
+    const int row = thread_index() % kWarp / 4 + i / 2 * 8;
+    const int column = thread_index() % 4 * 2 + i % 2;
+    double sum = c[i];
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; ++k) {
+      sum += double{lanes[row % 8 * 4 + k % 8 / 2].a[k / 8 * 4 + i / 2 * 2 + k % 2]} *
+             lanes[column * 4 + k % 8 / 2].b[k / 8 * 2 + k % 2];
+    }
+    c[i] = static_cast<float>(sum);
+  }
+}
+
+inline void insist_aligned(const void* address) {
+  stand_in::insist(reinterpret_cast<uintptr_t>(address) % sizeof(Quad) == 0, "16 bytes at once are aligned");
+}
+
+inline Quad load_quad(const void* address) {
+  insist_aligned(address);
+  return *static_cast<const Quad*>(address);
+}
+
+inline Quad stream_quad(const void* address) { return load_quad(address); }
+
+inline void store_quad(void* address, const Quad& words) {
+  insist_aligned(address);
+  *static_cast<Quad*>(address) = words;
+}
+
+template <bool kTransposed>
+Quad load_matrices(const void* row) {
+  const auto& rows = across_warp(load_quad(row));
+  const int g = thread_index() % kWarp / 4;
+  const int t = thread_index() % 4;
+  Quad pairs;
+  for (int m = 0; m < 4; ++m) {
+    const auto element = [&](int i, int j) { return rows[8 * m + i][j / 2] >> j % 2 * 16 & 0xFFFF; };
+    pairs[m] = kTransposed ? element(2 * t + 1, g) << 16 | element(2 * t, g) : rows[8 * m + g][t];
+  }
+  return pairs;
+}
+
+inline std::array<std::vector<std::pair<void*, Quad>>, 1024> copies_under_way;
+
+/// The destination holds NaN until the copy is awaited.
+inline void start_copy(void* shared, const void* global) {
+  copies_under_way[thread_index()].emplace_back(shared, load_quad(global));
+  store_quad(shared, {~0U, ~0U, ~0U, ~0U});
+}
+
+inline void await_copies() {
+  for (const auto& [shared, words] : copies_under_way[thread_index()]) store_quad(shared, words);
+  copies_under_way[thread_index()].clear();
+}
+
+}  // namespace plait::cuda

@@ -1,0 +1,215 @@
+// Streams and graphs. A stream that was not made here is a test's own: its work runs at once, on any memory.
+
+#include <cstring>
+#include <mutex>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "plait/core/export.h"
+#include "stand_in.h"
+
+struct StandInGraph {
+  std::vector<std::function<void()>> work;
+};
+
+struct StandInStream : StandInGraph {};
+
+/// For the tests to read.
+struct Tally {
+  int64_t graph_launches = 0;
+  int64_t bytes_to_host = 0;
+  void* last_callers_stream = nullptr;
+  int64_t last_gpu = 0;
+};
+
+extern "C" {
+PLAIT_API Tally stand_in_tally;
+}
+
+namespace stand_in = plait::stand_in;
+using stand_in::setting;
+
+namespace {
+
+struct Recording {
+  cudaStream_t stream = nullptr;
+  StandInGraph graph;
+  bool spoilt = false;
+};
+
+auto& runtime_mutex = *new std::recursive_mutex;
+auto& streams = *new std::set<cudaStream_t>;
+int64_t launches = 0;
+thread_local Recording recording;
+thread_local cudaError_t last_error = cudaSuccess;
+thread_local int chosen_gpu = 0;
+
+cudaError_t failed(cudaError_t error) { return last_error = error; }
+
+/// As on a GPU, once a kernel has faulted, all calls fail.
+cudaError_t health() {
+  return launches > setting("STAND_IN_GOOD_LAUNCHES", launches) ? failed(cudaErrorLaunchFailure) : cudaSuccess;
+}
+
+/// For a call that may wait, and so cannot be part of a graph.
+cudaError_t unless_recording(plait::FunctionRef<cudaError_t()> call) {
+  const std::scoped_lock lock(runtime_mutex);
+  if (recording.stream == nullptr) return health() == cudaSuccess ? call() : health();
+  recording.spoilt = true;
+  return failed(cudaErrorStreamCaptureUnsupported);
+}
+
+void drain(cudaStream_t stream) {
+  if (!streams.contains(stream) || stream->work.empty()) return;
+  stand_in::with_memory_open([&] {
+    for (const auto& work : std::exchange(stream->work, {})) work();
+  });
+}
+
+}  // namespace
+
+cudaError_t stand_in::enqueue(cudaStream_t stream, std::span<const std::byte> arguments, std::function<void()> work) {
+  const std::scoped_lock lock(runtime_mutex);
+  if (health() != cudaSuccess) return health();
+  ++launches;
+  stand_in_tally.last_gpu = chosen_gpu;
+  if (!streams.contains(stream)) {
+    stand_in_tally.last_callers_stream = stream;
+    with_memory_open(work);
+    return cudaSuccess;
+  }
+  for (uintptr_t word = 0; arguments.size() >= sizeof word; arguments = arguments.subspan(sizeof word)) {
+    std::memcpy(&word, arguments.data(), sizeof word);
+    insist(!is_on_host(word), "kernels get no pointer to the host's memory");
+  }
+  (stream == recording.stream ? recording.graph : *stream).work.push_back(std::move(work));
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorLaunchFailure ? "unspecified launch failure" : "the stand-in refused";
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = static_cast<int>(setting("STAND_IN_DRIVER", CUDART_VERSION));
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  if (setting("STAND_IN_DRIVER", CUDART_VERSION) < CUDART_VERSION) return failed(cudaErrorInsufficientDriver);
+  *count = static_cast<int>(setting("STAND_IN_GPUS", 2));
+  return *count > 0 ? cudaSuccess : failed(cudaErrorNoDevice);
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+  const auto architecture = static_cast<int>(setting("STAND_IN_ARCHITECTURE", 80));
+  *properties = {"Stand-in", architecture / 10, architecture % 10, 16, stand_in::total_memory()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* index) {
+  *index = chosen_gpu;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int index) {
+  chosen_gpu = index;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  const std::scoped_lock lock(runtime_mutex);
+  *free = stand_in::free_memory();
+  *total = stand_in::total_memory();
+  return health();
+}
+
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  return unless_recording([&] {
+    return (*data = stand_in::take_memory(bytes)) != nullptr ? cudaSuccess : failed(cudaErrorMemoryAllocation);
+  });
+}
+
+cudaError_t cudaFree(void* data) {
+  return unless_recording([&] {
+    for (cudaStream_t stream : streams) drain(stream);
+    stand_in::release_memory(data);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t, cudaStream_t) {
+  return cudaMalloc(data, bytes);
+}
+
+cudaError_t cudaFreeAsync(void* data, cudaStream_t) { return cudaFree(data); }
+
+cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes, int, cudaStream_t stream) {
+  const auto move = [=] { std::memcpy(destination, source, bytes); };
+  if (stand_in::is_on_device(destination) && stand_in::is_on_device(source)) return stand_in::enqueue(stream, {}, move);
+  return unless_recording([&] {
+    if (stand_in::is_on_device(destination)) {
+      const auto* first = static_cast<const std::byte*>(source);
+      return stand_in::enqueue(stream, {}, [=, staged = std::vector(first, first + bytes)] {
+        std::memcpy(destination, staged.data(), bytes);
+      });
+    }
+    stand_in_tally.bytes_to_host += static_cast<int64_t>(bytes);
+    return stand_in::enqueue(stream, {}, move);
+  });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {
+  const std::scoped_lock lock(runtime_mutex);
+  streams.insert(*stream = new StandInStream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const std::scoped_lock lock(runtime_mutex);
+  streams.erase(stream);
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return unless_recording([&] {
+    drain(stream);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int) {
+  return unless_recording([&] {
+    recording.stream = stream;
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
+  Recording ended = std::exchange(recording, {});
+  if (ended.spoilt) return failed(cudaErrorStreamCaptureUnsupported);
+  *graph = new StandInGraph(std::move(ended.graph));
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* replayable, cudaGraph_t graph, int) {
+  *replayable = new StandInGraph(*graph);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  const std::scoped_lock lock(runtime_mutex);
+  ++stand_in_tally.graph_launches;
+  return stand_in::enqueue(stream, {}, [all = graph->work] {
+    for (const auto& work : all) work();
+  });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete graph;
+  return cudaSuccess;
+}
