@@ -17,6 +17,8 @@ def chosen_commands(build: Path) -> list[dict[str, str]]:
     def wanted(entry: dict[str, str]) -> bool:
         if "protocol_tests.dir" in entry["command"]:  # Its other files are in other programs too.
             return Path(entry["file"]).name == "generic_backend.cpp"
+        if "plait_cuda.dir" in entry["command"]:  # The stand-in has the same sources, without nvcc.
+            return False
         if Path(entry["file"]).name.startswith("cmake_pch"):
             return False
         if "-DPLAIT_ISA=" not in entry["command"]:

@@ -87,9 +87,9 @@ MACHINES = [
     ({"STAND_IN_DRIVER": "12040"}, "driver runs CUDA 12.4, but Plait was built with CUDA 13"),
     ({"STAND_IN_GPUS": "0"}, "finds no GPU"),
     ({"STAND_IN_ARCHITECTURE": "75"}, "is sm_75, but Plait needs sm_80"),
-    ({"STAND_IN_MEMORY": "1000000"}, "of GPU memory as f32, but 977 KiB is available"),
+    ({"STAND_IN_MEMORY": "1000000"}, "of GPU memory as f32, but 976.6 KiB is available"),
     ({"STAND_IN_GOOD_LAUNCHES": "10"}, "unspecified launch failure"),
-    ({"STAND_IN_GOOD_LAUNCHES": "300"}, "unspecified launch failure"),
+    ({"STAND_IN_GOOD_LAUNCHES": "110"}, "unspecified launch failure"),
     ({"PLAIT_CUDA_MODULE": "missing.so"}, "cannot be loaded: missing.so"),
     (
         {"PLAIT_CUDA_MODULE": "", "CUDA_VISIBLE_DEVICES": ""},
@@ -101,7 +101,7 @@ MACHINES = [
 @pytest.mark.parametrize(("machine", "words"), MACHINES, ids=str)
 def test_cuda_on_a_machine_that_cannot_run_it(tiny, machine, words):
     environment = {"PLAIT_CUDA_MODULE": str(STAND_IN)} | machine
-    assert words in error_line(run_plait("generate", tiny, "Hi", "--json", "--device", "cuda", env=environment))
+    assert words in error_line(run_plait("generate", tiny, "Hi", "--device", "cuda", env=environment))
 
 
 @needs_stand_in

@@ -1,4 +1,7 @@
-"""Fused operators on PyTorch tensors, with gradients. They run on the CPU, on `torch.get_num_threads()` threads."""
+"""Fused operators on PyTorch tensors, with gradients.
+
+They run on `torch.get_num_threads()` threads. The forward passes that docs/gpu.md lists also take CUDA tensors.
+"""
 
 from plait.ops._attention import AttentionOptions, attention, merge_attention, paged_attention
 from plait.ops._hstu import hstu_attention

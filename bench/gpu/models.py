@@ -1,0 +1,34 @@
+"""Well-known shapes with random weights, so that nothing is downloaded."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+_BART_SIDE = {"layers": 6, "attention_heads": 12, "ffn_dim": 3072}
+# transformers' defaults are the smallest GPT-2 and Llama 7B.
+SHAPES: dict[str, dict[str, Any]] = {
+    "gpt2": {"model_type": "gpt2"},
+    "bart-base": {"model_type": "bart", "d_model": 768, "forced_eos_token_id": None}
+    | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _BART_SIDE.items()},
+    "llama-7b": {"model_type": "llama"},
+}
+
+
+def _factory(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def write_model(name: str, folder: Path) -> Path:
+    """It has no end token, so every engine takes the same number of steps."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**SHAPES[name], eos_token_id=None)
+    _factory(config).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return folder
+
+
+def load_peer(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Any:
+    model = _factory(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
+    return model.to(torch.get_default_device())
