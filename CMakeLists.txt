@@ -6,7 +6,7 @@ option(PLAIT_PYTHON "Build the Python module" OFF)
 option(PLAIT_TESTS "Build the C++ tests" OFF)
 # Most of the time goes into headers, which files then share. Private names must differ within a target.
 option(CMAKE_UNITY_BUILD "Compile files in batches" ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 11)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 11 CACHE STRING "Files in a batch")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

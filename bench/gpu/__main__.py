@@ -53,7 +53,7 @@ def main() -> None:
     if problem := cuda["problem"] or (not torch.cuda.is_available() and "PyTorch finds no GPU"):
         parser.exit(1, f"{parser.prog}: {problem}\n")
     torch.set_default_device("cuda")
-    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     print(f"{cuda['gpus'][0]}; transformers {transformers.__version__} on PyTorch {torch.__version__}")
 
     for name in options.models:

@@ -10,6 +10,7 @@ import torch
 
 import plait
 from bench.gpu.models import load_peer
+from plait.generate import Result
 
 BATCH_SIZE, PROMPT_TOKENS, NEW_TOKENS = 4, 32, 32
 WARM_UPS = 3  # PyTorch compiles in the first, and records its graphs in the next.
@@ -74,7 +75,7 @@ def _peer(model: Any, options: dict[str, Any]) -> Callable[[Prompts], Prompts]:
 
 
 @torch.no_grad()
-def _check(model: Any, results: list[plait.Result]) -> None:
+def _check(model: Any, results: list[Result]) -> None:
     """Random weights make near-ties, at which searches part. So this compares what both make of Plait's tokens."""
     prompts = torch.tensor([result.prompt_tokens for result in results])
     tokens = torch.tensor([result.tokens for result in results])

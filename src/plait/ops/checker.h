@@ -91,6 +91,7 @@ class Checker {
   Argument list(std::string_view name, const TensorView& tensor) const;
   /// The tensor, or a copy that lasts as long as this checker. Copying waits for the stream.
   const TensorView& on_host(const TensorView& tensor) const;
+  void on_host(TensorView&&) const = delete;
 
   /// Refuses an option that no GPU kernel covers.
   void only_on_cpu(std::string_view option, bool used) const {

@@ -20,12 +20,13 @@ enum cublasLtMatmulPreferenceAttributes_t {
 };
 
 using cublasLtHandle_t = void*;
-using StandInLayout = struct cublasLtMatrixLayoutOpaque_t {
+struct StandInLayout {
   cudaDataType type;
   int64_t rows;
   int64_t columns;
   int64_t column_stride;
 };
+using cublasLtMatrixLayoutOpaque_t = StandInLayout;
 struct cublasLtMatmulDescOpaque_t {
   bool transposes_a;
   bool transposes_b;

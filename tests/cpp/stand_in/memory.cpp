@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <new>
 
 #include "plait/core/integers.h"
 #include "stand_in.h"
@@ -19,7 +20,7 @@ auto* const kArena =
 size_t addresses_used = kPageBytes;
 size_t bytes_taken = 0;
 // Never destroyed, since an engine may be running while the process exits.
-auto& pages_of = *new std::map<void*, std::span<std::byte>>;
+auto& pages_of = *new (std::nothrow) std::map<void*, std::span<std::byte>>;
 
 void protect(std::span<std::byte> pages, int access) {
   insist(mprotect(pages.data(), pages.size(), access) == 0, "pages can be protected");

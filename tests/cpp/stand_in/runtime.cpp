@@ -38,8 +38,8 @@ struct Recording {
   bool spoilt = false;
 };
 
-auto& runtime_mutex = *new std::recursive_mutex;
-auto& streams = *new std::set<cudaStream_t>;
+auto& runtime_mutex = *new (std::nothrow) std::recursive_mutex;
+auto& streams = *new (std::nothrow) std::set<cudaStream_t>;
 int64_t launches = 0;
 thread_local Recording recording;
 thread_local cudaError_t last_error = cudaSuccess;

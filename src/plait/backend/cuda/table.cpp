@@ -42,6 +42,10 @@ double measure_peak_rate(DType dtype) {
   return 2.0 * size * size * size / least_seconds(sums.data, [&] { blas_matmul(x, x.transposed(), sums); });
 }
 
+std::string describe_build() {
+  return concat("CUDA ", CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, " for sm_80, sm_90");
+}
+
 constexpr Backend kBackend{
     .name = "cuda",
     .device = Device::cuda,
@@ -84,11 +88,6 @@ constexpr Backend kBackend{
 
 }  // namespace
 
-extern "C" PLAIT_API constinit const Module plait_cuda_module{
-    .backend = &kBackend,
-    .built =
-        [] { return concat("CUDA ", CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, " for sm_80, sm_90"); },
-    .gpus = describe_gpus,
-};
+extern "C" PLAIT_API constinit const Module plait_cuda_module{&kBackend, describe_build, describe_gpus};
 
 }  // namespace plait::cuda
