@@ -11,6 +11,7 @@ from statistics import median
 import torch
 import transformers
 
+from bench.gpu.check import check
 from bench.gpu.models import SHAPES, write_model
 from bench.gpu.race import BATCH_SIZE, NEW_TOKENS, race
 from bench.markdown import figure, table, verdict
@@ -52,13 +53,13 @@ def main() -> None:
     cuda = _native.cuda_info()
     if problem := cuda["problem"] or (not torch.cuda.is_available() and "PyTorch finds no GPU"):
         parser.exit(1, f"{parser.prog}: {problem}\n")
-    torch.set_default_device("cuda")
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     print(f"{cuda['gpus'][0]}; transformers {transformers.__version__} on PyTorch {torch.__version__}")
 
     for name in options.models:
         with tempfile.TemporaryDirectory() as temporary:
             folder = write_model(name, Path(temporary))
+            check(folder, RACES[name][0] if name in RACES else 1)
             if name in RACES:
                 header = [f"Batch of {BATCH_SIZE}, {NEW_TOKENS} new tokens", "Engine", "ms", "Plait's ratio"]
                 print("\n" + table(header, race_rows(name, folder, options.repeats)), flush=True)

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+# Never PyTorch's default device: setting that sends each of its calls through Python, which slows the peers.
+PEERS_DEVICE = "cuda"
+
 _BART_SIDE = {"layers": 6, "attention_heads": 12, "ffn_dim": 3072}
 # transformers' defaults are the smallest GPT-2 and Llama 7B.
 SHAPES: dict[str, dict[str, Any]] = {
@@ -24,11 +27,12 @@ def write_model(name: str, folder: Path) -> Path:
     """It has no end token, so every engine takes the same number of steps."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(**SHAPES[name], eos_token_id=None)
-    _factory(config).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with torch.device(PEERS_DEVICE):
+        _factory(config).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
     return folder
 
 
 def load_peer(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Any:
     model = _factory(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
-    return model.to(torch.get_default_device())
+    return model.to(PEERS_DEVICE)

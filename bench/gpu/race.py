@@ -9,13 +9,10 @@ from typing import Any
 import torch
 
 import plait
-from bench.gpu.models import load_peer
-from plait.generate import Result
+from bench.gpu.models import PEERS_DEVICE, load_peer
 
 BATCH_SIZE, PROMPT_TOKENS, NEW_TOKENS = 4, 32, 32
 WARM_UPS = 3  # PyTorch compiles in the first, and records its graphs in the next.
-# Of a mean log-probability. Unrelated ones differ by ten times as much.
-TOLERANCE = 0.05
 
 Prompts = list[list[int]]
 
@@ -28,7 +25,6 @@ def race(folder: Path, beams: int, repeats: int) -> dict[str, list[float]]:
     def fresh_prompts() -> Prompts:  # So that no prefix is reused.
         return [dice.choices(range(3, generator.info.vocab_size), k=PROMPT_TOKENS) for _ in range(BATCH_SIZE)]
 
-    _check(load_peer(folder, torch.float32), generator.generate(fresh_prompts(), **options))
     sides: dict[str, Callable[[Prompts], Prompts]] = {
         "Plait": lambda prompts: [result.tokens for result in generator.generate(prompts, **options)],
         "eager": _peer(load_peer(folder), options),
@@ -67,23 +63,8 @@ def _runs(side: str, generate: Callable[[Prompts], Prompts], prompts: Prompts) -
 
 def _peer(model: Any, options: dict[str, Any]) -> Callable[[Prompts], Prompts]:
     def generate(prompts: Prompts) -> Prompts:
-        ids = torch.tensor(prompts)
+        ids = torch.tensor(prompts, device=PEERS_DEVICE)
         output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return list(output[:, 1 if model.config.is_encoder_decoder else PROMPT_TOKENS :].tolist())
 
     return generate
-
-
-@torch.no_grad()
-def _check(model: Any, results: list[Result]) -> None:
-    """Random weights make near-ties, at which searches part. So this compares what both make of Plait's tokens."""
-    prompts = torch.tensor([result.prompt_tokens for result in results])
-    tokens = torch.tensor([result.tokens for result in results])
-    if model.config.is_encoder_decoder:
-        logits = model(prompts, labels=tokens).logits
-    else:
-        logits = model(torch.cat([prompts, tokens], 1)).logits[:, PROMPT_TOKENS - 1 : -1]
-    expected = logits.log_softmax(-1).gather(2, tokens[..., None])[..., 0]
-    error = (expected - torch.tensor([result.log_probs for result in results])).abs().mean().item()
-    if not error < TOLERANCE:
-        raise RuntimeError(f"Plait's log-probabilities differ from transformers' by {error:.3f}")

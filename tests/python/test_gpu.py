@@ -1,6 +1,7 @@
 """What is particular to GPUs. Tests marked `on_both`, in other files, check their results."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -54,6 +55,15 @@ def test_cuda_steps_replay_as_graphs_and_only_tokens_come_back(tiny):
     assert (tally.graph_launches, tally.bytes_to_host, tally.last_gpu) == (18, 20 * 8, 1)
 
 
+@needs_stand_in
+def test_cuda_graphs_can_be_turned_off(tiny, monkeypatch):
+    generator, tally = plait.Generator(tiny, device=torch.device("cuda")), Tally.live()
+    expected = generator.generate([[5]], max_new_tokens=6, **ENDLESS)
+    monkeypatch.setenv("PLAIT_CUDA_GRAPHS", "0")
+    tally.graph_launches = 0
+    assert (generator.generate([[5]], max_new_tokens=6, **ENDLESS), tally.graph_launches) == (expected, 0)
+
+
 def test_cuda_tuning_stores_winners_that_all_give_the_result(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model = write_model(tmp_path / "model", "gpt2", n_embd=6, n_inner=6, n_layer=1, vocab_size=18)
@@ -89,7 +99,6 @@ MACHINES = [
     ({"STAND_IN_ARCHITECTURE": "75"}, "is sm_75, but Plait needs sm_80"),
     ({"STAND_IN_MEMORY": "1000000"}, "of GPU memory as f32, but 976.6 KiB is available"),
     ({"STAND_IN_GOOD_LAUNCHES": "10"}, "unspecified launch failure"),
-    ({"STAND_IN_GOOD_LAUNCHES": "110"}, "unspecified launch failure"),
     ({"PLAIT_CUDA_MODULE": "missing.so"}, "cannot be loaded: missing.so"),
     (
         {"PLAIT_CUDA_MODULE": "", "CUDA_VISIBLE_DEVICES": ""},
@@ -102,6 +111,13 @@ MACHINES = [
 def test_cuda_on_a_machine_that_cannot_run_it(tiny, machine, words):
     environment = {"PLAIT_CUDA_MODULE": str(STAND_IN)} | machine
     assert words in error_line(run_plait("generate", tiny, "Hi", "--device", "cuda", env=environment))
+
+
+def test_cuda_kernel_that_faults_while_text_streams(tiny):
+    environment = {"PLAIT_CUDA_MODULE": str(STAND_IN), "STAND_IN_GOOD_LAUNCHES": "110"}
+    process = run_plait("generate", tiny, "Hi", "--device", "cuda", env=environment)
+    assert (process.returncode, process.stdout[-1:]) == (1, "\n")
+    assert re.fullmatch(r"plait: .*CUDA failed while .*: unspecified launch failure\n", process.stderr)
 
 
 @needs_stand_in
@@ -182,6 +198,16 @@ def test_cuda_operators_use_the_callers_stream_on_their_tensors_gpu(monkeypatch)
         monkeypatch.setattr(_native.ops, "rope", on_gpu(rope, gpus.get))
         with pytest.raises(ValueError, match=words):
             ops.rope(X, X, X)
+
+
+@needs_stand_in
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_callers_graph_cannot_capture_copies_from_the_host(device, monkeypatch):
+    monkeypatch.setenv("STAND_IN_CALLER_CAPTURES", "1")
+    torch.testing.assert_close(ops.ffn(X, X.T, X, activation="relu"), X @ X.T @ X)
+    for call in (lambda: ops.attention(Q, Q, Q), lambda: ops.moe_permute(X, IDS, 1)):
+        with pytest.raises(plait.Error, match="no CUDA graph can capture it"):
+            call()
 
 
 @needs_real_gpu

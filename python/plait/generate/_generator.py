@@ -66,7 +66,7 @@ class Generator:
             weight_dtype=weight_dtype,
             kv_dtype=kv_dtype,
             kv_memory=kv_bytes,
-            device=device,
+            device=str(device),  # So that a torch.device serves.
             threads=threads,
             max_batch_size=max_batch_size,
             prefill_chunk=prefill_chunk,

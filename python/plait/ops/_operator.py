@@ -16,6 +16,8 @@ Tensors = dict[str, Tensor]
 Indices = Tensor | Sequence[int] | int
 
 _LIBRARY = torch.library.Library("plait", "DEF")
+# Lengths and indices pass through the host, which a replayed CUDA graph would skip.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 
 
 def launch(name: str, arguments: Arguments | list[Arguments]) -> Any:
@@ -66,7 +68,7 @@ class Kernel:
         run: Callable[[str, Arguments], Any] = launch,
     ) -> None:
         self.name, self.allocate, self._run = name, allocate, run
-        _LIBRARY.define(f"{name}({parameters}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+        _LIBRARY.define(f"{name}({parameters}) -> Tensor[]", tags=_TAGS)
         self.registered = getattr(torch.ops.plait, name).default
         schema = self.registered._schema.arguments
         self.defaults = {each.name: each.default_value for each in schema}

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "plait/core/integers.h"
 #include "plait/generate/model.h"
 #include "plait/generate/tuning.h"
 #include "plait/generate/workspace.h"
@@ -46,14 +47,16 @@ class Contest {
  private:
   double time(int variant) {
     const auto start = std::chrono::steady_clock::now();
-    // Waiting for a GPU takes as long as a small matmul.
-    const int burst = backend_.device == Device::cpu ? 1 : 16;
-    for (int calls = burst;; calls += burst) {
-      for (int call = 0; call < burst; ++call) {
-        MatmulArgs args = tuned_matmul(*layers_[next_layer_++ % layers_.size()], x_, out_);
-        args.variant = variant;
-        backend_.matmul(args);
-      }
+    // Launching on a GPU, or waiting for it, takes as long as a small matmul. So it replays many, as decoding does.
+    const int64_t burst = backend_.device == Device::cpu ? 1 : round_up(16, std::ssize(layers_));
+    for (int64_t calls = burst;; calls += burst) {
+      backend_.repeat(std::array<int64_t, 1>{variant}, [&] {
+        for (int64_t call = 0; call < burst; ++call) {
+          MatmulArgs args = tuned_matmul(*layers_[next_layer_++ % layers_.size()], x_, out_);
+          args.variant = variant;
+          backend_.matmul(args);
+        }
+      });
       float first = 0;
       backend_.read_back(&first, out_.data, sizeof first);
       const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;

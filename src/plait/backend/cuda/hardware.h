@@ -21,8 +21,17 @@
 
 namespace plait::cuda {
 
+/// Left to itself, the assembler saves registers by moving loads down to where they are used. A kernel that waits on
+/// memory prevents that by saying how few of its blocks a processor need hold.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads) enter(const __grid_constant__ Kernel kernel) {
+constexpr int kResidentBlocksOf = 0;
+template <class Kernel>
+  requires requires { Kernel::kResidentBlocks; }
+constexpr int kResidentBlocksOf<Kernel> = Kernel::kResidentBlocks;
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, kResidentBlocksOf<Kernel>)
+    enter(const __grid_constant__ Kernel kernel) {
   if constexpr (requires { typename Kernel::Shared; }) {
     __shared__ typename Kernel::Shared shared;
     kernel(shared);

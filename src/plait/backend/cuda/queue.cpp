@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <utility>
@@ -94,6 +95,19 @@ Replayable record(FunctionRef<void()> body) {
   return Replayable(replayable);
 }
 
+bool graphs_are_wanted() {
+  const char* setting = std::getenv("PLAIT_CUDA_GRAPHS");
+  return setting == nullptr || std::string_view(setting) != "0";
+}
+
+/// A replay would neither check the host's data again nor find it still there.
+void refuse_callers_graph() {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  if (!active_queue().owned) check(cudaStreamIsCapturing(current_stream(), &capture), "copying");
+  require<Error>(capture == cudaStreamCaptureStatusNone,
+                 "this call copies lengths or indices between the host and the GPU, so no CUDA graph can capture it");
+}
+
 }  // namespace
 
 const Gpu& current_gpu() { return *active_queue().gpu; }
@@ -109,6 +123,7 @@ void run(const Stream& stream, FunctionRef<void()> body) {
 
 // The first call with a shape allocates what it needs, the second is recorded, and the rest replay that.
 void repeat(std::span<const int64_t> shape, FunctionRef<void()> body) {
+  if (!graphs_are_wanted()) return body();
   auto& graphs = active_queue().graphs;
   if (!graphs.contains(shape)) {
     body();
@@ -148,7 +163,9 @@ int64_t available_memory() {
 
 // From ordinary host memory, the driver has taken the bytes by the time that it returns.
 void queue_copy(void* destination, const void* source, int64_t bytes) {
-  if (bytes > 0) check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, current_stream()), "copying");
+  if (bytes == 0) return;
+  refuse_callers_graph();
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, current_stream()), "copying");
 }
 
 void read_back(void* destination, const void* source, int64_t bytes) {
@@ -158,7 +175,11 @@ void read_back(void* destination, const void* source, int64_t bytes) {
 }
 
 void* scratch_bytes(Scratch area, int64_t bytes) {
-  return ensure_capacity<std::byte>(active_queue().scratch[static_cast<size_t>(area)], bytes, allocate);
+  Queue& queue = active_queue();
+  Buffer& buffer = queue.scratch[static_cast<size_t>(area)];
+  if (queue.owned) return ensure_capacity<std::byte>(buffer, bytes, allocate);
+  if (buffer.size() < bytes) buffer = allocate(bytes);  // It lasts for one call, so room to grow would be wasted.
+  return buffer.data();
 }
 
 }  // namespace plait::cuda

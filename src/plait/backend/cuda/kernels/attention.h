@@ -85,7 +85,7 @@ struct AttentionProblem {
     return &tensor(page, place % page_tokens, head).as<T>();
   }
 
-  /// A query's piece, rounded to the keys' type if that has 16 bits. One that is not live is zeros.
+  /// A piece of a query, which is f32 or `T`. One that is not live is zeros.
   template <class T>
   PLAIT_DEVICE Piece query(const AttendingSequence& own, int64_t place, int64_t head, int channel) const {
     if (!own.has_query(place - own.queries.begin)) return {};

@@ -14,8 +14,10 @@ constexpr int64_t kSmallMatrixBytes = 16 * kMiB;
 
 bool streams(const MatmulArgs& args) {
   if (!args.groups.empty()) return true;
-  if (args.variant > 0) return args.variant < kFirstBlasVariant;
-  return args.x.shape[0] <= (packed_bytes(args.weights) <= kSmallMatrixBytes ? 16 : 8);
+  const int64_t tiles = ceil_div(args.x.shape[0], kTileRows);
+  // Tuning times one row and many, and neither says much of two tiles.
+  if (tiles == 2) return packed_bytes(args.weights) <= kSmallMatrixBytes;
+  return args.variant > 0 ? args.variant < kFirstBlasVariant : tiles <= 1;
 }
 
 TensorView for_blas(const TensorView& matrix, DType dtype, Scratch area) {

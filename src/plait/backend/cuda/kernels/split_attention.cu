@@ -8,8 +8,38 @@ namespace plait::cuda {
 namespace {
 
 template <class T>
+struct PieceAt {
+  const T* row;
+  int channel;
+};
+
+/// Calls `use(i, the piece at locate(i))` for each i below `count`, with many loads under way at once.
+template <class T, class Locate, class Use>
+PLAIT_DEVICE void each_piece(const Channels& tensor, int count, const Locate& locate, const Use& use) {
+  if (!tensor.has_piece_at(0) || tensor.width % kPiece != 0) {
+    PLAIT_NO_UNROLL
+    for (int i = 0; i < count; ++i) use(i, tensor.load(locate(i).row, locate(i).channel));
+    return;
+  }
+  constexpr int kTogether = 8;
+  for (int first = 0; first < count; first += kTogether) {
+    std::array<Piece, kTogether> pieces;
+    PLAIT_UNROLL
+    for (int i = 0; i < kTogether; ++i) {
+      const PieceAt<T> at = locate(std::min(first + i, count - 1));
+      pieces[i] = load_piece(at.row + at.channel);
+    }
+    PLAIT_UNROLL
+    for (int i = 0; i < kTogether; ++i) {
+      if (first + i < count) use(first + i, pieces[i]);
+    }
+  }
+}
+
+template <class T>
 struct OneQuery : AttentionProblem {
   static constexpr int kThreads = 128;
+  static constexpr int kResidentBlocks = 3;
 
   struct Shared {
     std::array<Piece, ops::Attention::kMaxHeadDim / kPiece> query;
@@ -29,12 +59,12 @@ struct OneQuery : AttentionProblem {
 
   PLAIT_DEVICE float dot(const Shared& shared, const T* key) const {
     Piece sums{};
-    PLAIT_UNROLL_SOME
-    for (int channel = 0; channel < k.width; channel += kPiece) {
-      const Piece piece = k.load(key, channel);
-      PLAIT_UNROLL
-      for (int c = 0; c < kPiece; ++c) sums[c] += shared.query[channel / kPiece][c] * piece[c];
-    }
+    each_piece<T>(
+        k, static_cast<int>(ceil_div(k.width, kPiece)), [&](int i) { return PieceAt<T>{key, i * kPiece}; },
+        [&](int i, const Piece& piece) {
+          PLAIT_UNROLL
+          for (int c = 0; c < kPiece; ++c) sums[c] += shared.query[i][c] * piece[c];
+        });
     return sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5] + sums[6] + sums[7];
   }
 
@@ -51,6 +81,7 @@ struct OneQuery : AttentionProblem {
 
     const int pieces = std::max(static_cast<int>(ceil_div(v.width, kPiece)), 1);
     const int teams = kThreads / pieces;  // Each takes every so manyth value.
+    const int own_team = thread / pieces;
     const Interval keys = split_of(own.keys_for({place, place + 1}), split, kThreads);
     float peak = -kInfinity;
     float mass = 0;  // Of this thread's keys.
@@ -71,13 +102,14 @@ struct OneQuery : AttentionProblem {
 
       PLAIT_UNROLL
       for (float& sum : sums) sum *= fade;
-      const int count = thread / pieces < teams ? static_cast<int>(std::min<int64_t>(keys.end - first, +kThreads)) : 0;
-      PLAIT_UNROLL_SOME
-      for (int key = thread / pieces; key < count; key += teams) {
-        const Piece value = v.load(shared.values[key], thread % pieces * kPiece);
-        PLAIT_UNROLL
-        for (int c = 0; c < kPiece; ++c) sums[c] += shared.weights[key] * value[c];
-      }
+      const int count = static_cast<int>(std::min<int64_t>(keys.end - first, +kThreads));
+      each_piece<T>(
+          v, own_team < teams ? (count - own_team + teams - 1) / teams : 0,
+          [&](int i) { return PieceAt<T>{shared.values[own_team + i * teams], thread % pieces * kPiece}; },
+          [&](int i, const Piece& value) {
+            PLAIT_UNROLL
+            for (int c = 0; c < kPiece; ++c) sums[c] += shared.weights[own_team + i * teams] * value[c];
+          });
     }
 
     shared.sums[thread] = sums;

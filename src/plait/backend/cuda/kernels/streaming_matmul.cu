@@ -16,7 +16,6 @@ namespace plait::cuda {
 namespace {
 
 constexpr int kTileOutputs = 16;
-constexpr int kTileRows = 8;
 constexpr int kStepInputs = 4 * kPiece;
 
 /// A tile's sums, by row of x and then weight row.
@@ -109,6 +108,7 @@ struct StreamingProblem {
 template <class T, int kOutputTiles, int kRowTiles, int kSteps>
 struct Streaming : StreamingProblem {
   static constexpr int kThreads = 256;
+  static constexpr int kResidentBlocks = kRowTiles == 1 && sizeof(T) == 2 ? 2 : 1;  // More would spill.
   static constexpr int kWarps = kThreads / kWarp;
   static constexpr int kRows = kRowTiles * kTileRows;
   using Dots = std::array<std::array<Dot<T>, kRowTiles>, kOutputTiles>;
