@@ -80,8 +80,8 @@ struct OneQuery : AttentionProblem {
     sync_block();
 
     const int pieces = std::max(static_cast<int>(ceil_div(v.width, kPiece)), 1);
-    const int teams = kThreads / pieces;  // Each takes every so manyth value.
-    const int own_team = thread / pieces;
+    const int teams = kThreads / pieces;   // Each takes every so manyth value.
+    const int own_team = thread / pieces;  // Nothing reads the sums of a last one that is not whole.
     const Interval keys = split_of(own.keys_for({place, place + 1}), split, kThreads);
     float peak = -kInfinity;
     float mass = 0;  // Of this thread's keys.
@@ -104,7 +104,7 @@ struct OneQuery : AttentionProblem {
       for (float& sum : sums) sum *= fade;
       const int count = static_cast<int>(std::min<int64_t>(keys.end - first, +kThreads));
       each_piece<T>(
-          v, own_team < teams ? (count - own_team + teams - 1) / teams : 0,
+          v, (count - own_team + teams - 1) / teams,
           [&](int i) { return PieceAt<T>{shared.values[own_team + i * teams], thread % pieces * kPiece}; },
           [&](int i, const Piece& value) {
             PLAIT_UNROLL
