@@ -91,6 +91,8 @@ struct Backend {
   void (*copy_rows)(const CopyRowsArgs&);
   void (*draw_rows)(const DrawRowsArgs&);
   void (*update_rows)(const UpdateRowsArgs&);
+  /// Of integers [rows, n], into [rows, n + 1], from 0. False if one overflows.
+  bool (*running_sums)(const TensorView& x, const TensorView& out);
 
   /// The device's measured limits, in bytes a second and in operations a second on weights of one type.
   double (*measure_read_bandwidth)();

@@ -113,28 +113,6 @@ class Padding {
   std::vector<std::byte> pattern_;                             // Empty for zeros.
 };
 
-template <class Integer>
-void running_sums(const TensorView& x, const TensorView& out) {
-  using Bits = std::make_unsigned_t<Integer>;
-  for (int64_t row = 0; row < x.shape[0]; ++row) {
-    const auto* terms = reinterpret_cast<const Integer*>(x.address(row));
-    auto* sums = reinterpret_cast<Integer*>(out.address(row));
-    const int64_t count = x.shape[1];
-    const int64_t stride = x.strides[1];
-    Bits sum = sums[0] = 0;
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < count; ++i) sums[i + 1] = static_cast<Integer>(sum += terms[i * stride]);
-    // A sum has overflowed if its sign is neither of its terms'. Apart from the loop above, this is vector code.
-    Bits signs = 0;
-#pragma omp simd reduction(| : signs)
-    for (int64_t i = 0; i < count; ++i) {
-      const Bits term = static_cast<Bits>(sums[i + 1]) - static_cast<Bits>(sums[i]);
-      signs |= (sums[i] ^ sums[i + 1]) & (term ^ sums[i + 1]);
-    }
-    require(static_cast<Integer>(signs) >= 0, "asynchronous_complete_cumsum: the sum does not fit in ", x.dtype);
-  }
-}
-
 /// Where each feature's values lie, or nothing if a length is negative or beyond `most`.
 template <class Integer>
 std::vector<int64_t> feature_starts(const TensorView& lengths, uint64_t most, Stream stream) {
@@ -166,7 +144,7 @@ void asynchronous_complete_cumsum(const TensorView& x, const TensorView& out, St
   check("x", x).given().indices().expect(x.rank <= 2, "be [N] or [B, N], got shape ", Shape(x));
   check("out", out).given().of_type(x.dtype).of_shape(Shape(x).with_width(x.width() + 1)).contiguous();
   const auto as_rows = [](const TensorView& tensor) { return tensor.rank == 1 ? tensor.with_axis(0) : tensor; };
-  (x.dtype == DType::int32 ? running_sums<int32_t> : running_sums<int64_t>)(as_rows(x), as_rows(out));
+  check.that(find_backend(Device::cpu).running_sums(as_rows(x), as_rows(out)), "the sum does not fit in ", x.dtype);
 }
 
 void jagged_to_padded_dense(const Jagged& call, Stream stream) {

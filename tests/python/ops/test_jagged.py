@@ -18,6 +18,21 @@ def test_cumsum():
         assert ops.asynchronous_complete_cumsum(x[0, :0]).tolist() == [0]
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_cumsum_is_exact_up_to_the_largest_sum(dtype):
+    most, draw = torch.iinfo(dtype).max, random.Random(0)
+    for count in (1, 7, 8, 9, 16, 33, 1000):
+        for low, high in ((0, 20), (-20, 20), (0, most // count)):
+            terms = [draw.randint(low, high) for _ in range(count)]
+            sums = ops.asynchronous_complete_cumsum(torch.tensor(terms, dtype=dtype))
+            assert sums.tolist() == [*accumulate(terms, initial=0)]
+        full = [most // count] * count + [most % count]
+        assert ops.asynchronous_complete_cumsum(torch.tensor(full, dtype=dtype))[-1] == most
+        for beyond in ([*full, 1], [*full, 1, -1], [-term for term in (*full, 2)]):
+            with pytest.raises(ValueError, match="does not fit"):
+                ops.asynchronous_complete_cumsum(torch.tensor(beyond, dtype=dtype))
+
+
 def places(offsets, part):
     """Each row under a part, and its indices."""
     for index, inner in enumerate(range(*offsets[0][part : part + 2])):

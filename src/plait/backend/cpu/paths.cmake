@@ -2,7 +2,7 @@
 function(plait_add_cpu_path name)
   set(kernels
     attention_backward cached_attention combine elementwise embeddings hstu_rules kv_pages limits matmul packing
-    products quantise rope routing row rows select sinkhorn strided_attention table tile tokens)
+    products quantise rope routing row rows running_sums select sinkhorn strided_attention table tile tokens)
   list(TRANSFORM kernels REPLACE ".+" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/\\0.cpp")
   add_library(plait_${name} OBJECT ${kernels})
   target_include_directories(plait_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)

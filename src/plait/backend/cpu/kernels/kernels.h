@@ -82,6 +82,9 @@ void copy_rows(const CopyRowsArgs& args);
 void draw_rows(const DrawRowsArgs& args);
 void update_rows(const UpdateRowsArgs& args);
 
+// running_sums.cpp
+bool running_sums(const TensorView& x, const TensorView& out);
+
 // limits.cpp
 double measure_read_bandwidth();
 double measure_peak_rate(DType dtype);

@@ -73,6 +73,7 @@ extern constinit const Backend kBackend{
     .copy_rows = copy_rows,
     .draw_rows = draw_rows,
     .update_rows = update_rows,
+    .running_sums = running_sums,
     .measure_read_bandwidth = measure_read_bandwidth,
     .measure_peak_rate = measure_peak_rate,
 };
