@@ -88,20 +88,18 @@ def _levels(operation: str, offsets: Sequence[Tensor]) -> Arguments:
 
 def _allocate_dense(arguments: Arguments) -> Tensors:
     values = arguments["values"]
-    return {
-        "dense": values.new_empty((arguments["offsets0"].shape[0] - 1, *arguments["max_lengths"], *values.shape[1:]))
-    }
+    return {"dense": values.new_empty(arguments["offsets0"].numel() - 1, *arguments["max_lengths"], *values.shape[1:])}
 
 
 def _allocate_values(arguments: Arguments) -> Tensors:
     dense, levels = arguments["dense"], sum(name.startswith("offsets") for name in arguments)
-    return {"values": dense.new_empty((arguments["total"], *dense.shape[1 + levels :]))}
+    return {"values": dense.new_empty(arguments["total"], *dense.shape[1 + levels :])}
 
 
 def _allocate_permuted(arguments: Arguments) -> Tensors:
     rows = {"lengths": arguments["permute"].numel(), "values": arguments["total"], "weights": arguments["total"]}
     given = [name for name in rows if name in arguments]
-    return {f"out_{name}": arguments[name].new_empty((rows[name], *arguments[name].shape[1:])) for name in given}
+    return {f"out_{name}": arguments[name].new_empty(rows[name], *arguments[name].shape[1:]) for name in given}
 
 
 def _reversed_by(kernel: str, source: str, result: str) -> Gradients:

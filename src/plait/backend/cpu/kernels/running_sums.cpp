@@ -1,32 +1,44 @@
 // Offsets from lengths.
 
-#include <limits>
 #include <type_traits>
 
 #include "plait/backend/cpu/kernels/kernels.h"
+#include "plait/backend/cpu/simd/vector.h"
 
 namespace plait::cpu::PLAIT_ISA {
 namespace {
 
-/// True only if no term is negative, and as many of the largest would still fit.
-template <class Integer>
-bool surely_fits(std::span<const Integer> terms) {
-  using Bits = std::make_unsigned_t<Integer>;
-  Bits bound = 0;
-#pragma omp simd reduction(| : bound)
-  for (size_t i = 0; i < terms.size(); ++i) bound |= terms[i];
-  return bound <= std::numeric_limits<Integer>::max() / (terms.size() + 1);
+/// Each lane plus those before it.
+template <int kDistance = 1, class Vector>
+[[gnu::always_inline]] inline Vector scan_lanes(Vector x) {
+  constexpr int kCount = sizeof x / sizeof x[0];
+  if constexpr (kDistance == kCount) {
+    return x;
+  } else {
+    return scan_lanes<2 * kDistance>(x + shuffle<[](int lane) { return lane + kCount - kDistance; }>(Vector{}, x));
+  }
 }
 
+/// Sums whole vectors of terms, and returns how many terms that is, or 0 if a sum may have overflowed.
 template <class Integer>
-void scan(std::span<const Integer> terms, Integer* sums) {
-  Integer sum = 0;
-#pragma omp simd reduction(inscan, + : sum)
-  for (size_t i = 0; i < terms.size(); ++i) {
-    sum += terms[i];
-#pragma omp scan inclusive(sum)
-    sums[i] = sum;
+int64_t sum_vectors(const Integer* terms, int64_t count, Integer* sums) {
+  using Bits = std::make_unsigned_t<Integer>;
+  using Vector [[gnu::vector_size(sizeof(Words))]] = Bits;
+  constexpr int kCount = sizeof(Vector) / sizeof(Bits);
+  const int64_t whole = count / kCount * kCount;
+  Vector carried{};
+  Vector bits{};
+  for (int64_t i = 0; i < whole; i += kCount) {
+    const auto x = load<Vector>(terms + i);
+    const Vector own = scan_lanes(x);
+    store(sums + i, carried + own);
+    // From `own`, so that only one addition waits for the vector before.
+    carried += shuffle<[](int) { return kCount - 1; }>(own, own);
+    bits |= x;
   }
+  Bits bound = 0;  // No term is above it. A negative one makes it huge.
+  for (int lane = 0; lane < kCount; ++lane) bound |= bits[lane];
+  return bound <= static_cast<Bits>(std::numeric_limits<Integer>::max() / (whole + 1)) ? whole : 0;
 }
 
 template <class Integer>
@@ -37,11 +49,7 @@ bool sum_along_rows(const TensorView& x, const TensorView& out) {
     const auto* terms = reinterpret_cast<const Integer*>(x.address(row));
     auto* sums = reinterpret_cast<Integer*>(out.address(row));
     sums[0] = 0;
-    if (stride == 1 && surely_fits(std::span(terms, count))) {
-      scan(std::span(terms, count), sums + 1);
-      continue;
-    }
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = stride == 1 ? sum_vectors(terms, count, sums + 1) : 0; i < count; ++i) {
       if (__builtin_add_overflow(sums[i], terms[i * stride], &sums[i + 1])) return false;
     }
   }
