@@ -21,6 +21,7 @@ void bind_parallel(nb::module_& module);
 void bind_tables(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_generate(nb::module_& module);
+void bind_predictions(nb::module_& module);
 void bind_tokenizers(nb::module_& module);
 void bind_grammars(nb::module_& module);
 

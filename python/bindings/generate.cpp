@@ -13,12 +13,12 @@
 #include "plait/comm/comm.h"
 #include "plait/core/check.h"
 #include "plait/core/interruption.h"
-#include "plait/generate/engine/logit_reader.h"
 #include "plait/generate/engine/prepared_call.h"
 #include "plait/generate/engine/tuner.h"
 #include "plait/generate/generator.h"
 #include "plait/generate/models/families.h"
 #include "plait/generate/search/option_names.h"
+#include "progress.h"
 #include "wakeups.h"
 
 namespace plait::python {
@@ -90,20 +90,6 @@ TokenIds to_token_ids(const nb::list& items, const Generator& generator) {
   return tokens;
 }
 
-/// Calls `body` without the GIL, giving it a function that reports progress and heeds Ctrl-C.
-template <class Body>
-auto with_progress(nb::handle on_progress, const Body& body) {
-  WithoutGil released;
-  const auto heed = [&] { released.briefly_with_gil(raise_pending_signal); };
-  const Interruption interruption(heed);
-  return body([&](int64_t done, int64_t total) {
-    released.briefly_with_gil([&] {
-      raise_pending_signal();
-      if (!on_progress.is_none()) on_progress(done, total);
-    });
-  });
-}
-
 void load(Generator* place, const std::filesystem::path& folder, const std::string& weight_dtype,
           const std::string& kv_dtype, std::optional<int64_t> kv_memory, const std::string& device,
           std::optional<int64_t> threads, int64_t max_batch_size, int64_t prefill_chunk, comm::Communicator* comm,
@@ -148,36 +134,6 @@ void bind_tuning(nb::module_& module) {
         });
       },
       "folder"_a, nb::kw_only(), "weight_dtype"_a, "device"_a, "threads"_a.none(), "on_progress"_a.none());
-}
-
-void bind_logit_reader(nb::module_& module) {
-  nb::class_<LogitReader>(module, "LogitReader")
-      .def(
-          "__init__",
-          [](LogitReader* place, const std::filesystem::path& checkpoint, const std::string& weight_dtype,
-             const std::string& kv_dtype, const std::string& device, std::optional<int64_t> threads,
-             const std::optional<std::string>& adapter, nb::handle on_progress) {
-            with_progress(on_progress, [&](const auto& report) {
-              new (place) LogitReader(checkpoint, {.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
-                                                   .kv_dtype = parse_dtype("kv_dtype", kv_dtype),
-                                                   .device = device,
-                                                   .threads = threads,
-                                                   .max_batch_size = 1,
-                                                   .on_progress = report,
-                                                   .adapter = adapter});
-            });
-          },
-          "checkpoint"_a, nb::kw_only(), "weight_dtype"_a, "kv_dtype"_a, "device"_a, "threads"_a.none(),
-          "adapter"_a.none(), "on_progress"_a.none())
-      .def_prop_ro("info", &LogitReader::info, nb::rv_policy::copy)
-      .def(
-          "read",
-          [](LogitReader& self, TokenIds tokens, int64_t first,
-             const nb::ndarray<float, nb::c_contig, nb::device::cpu>& out) {
-            const WithoutGil released;
-            self.read(std::move(tokens), first, {out.data(), out.size()});
-          },
-          "tokens"_a, "first"_a, "out"_a.noconvert());
 }
 
 const char* name_of(FinishReason reason) {
@@ -311,7 +267,6 @@ void bind_generate(nb::module_& module) {
   bind_options(module);
   bind_request(module);
   bind_tuning(module);
-  bind_logit_reader(module);
   module.def("check_config", [](const std::filesystem::path& path) { find_text_model(Json::read(path)); }, "path"_a);
   nb::class_<Generator>(module, "Generator")
       .def("__init__", load, "folder"_a, nb::kw_only(), "weight_dtype"_a, "kv_dtype"_a, "kv_memory"_a.none(),

@@ -14,5 +14,6 @@ NB_MODULE(_native, module) {
   plait::python::bind_grammars(module);
   plait::python::bind_checkpoint(module);
   plait::python::bind_generate(module);
+  plait::python::bind_predictions(module);
   plait::python::bind_tokenizers(module);
 }

@@ -1,6 +1,6 @@
 # Every wait releases the GIL and raises KeyboardInterrupt promptly. Objects inherited through fork raise Error.
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
@@ -236,6 +236,19 @@ class LogitReader:
     @property
     def info(self) -> ModelInfo: ...
     def read(self, tokens: list[int], first: int, out: Any) -> None: ...
+
+class Probe:
+    def __init__(self, checkpoint: str, *, weight_dtype: str, max_windows: int, streams_layers: bool) -> None: ...
+    @property
+    def info(self) -> ModelInfo: ...
+    @property
+    def matrices(self) -> list[tuple[list[tuple[str, int, int]], str, bool, bool]]: ...
+    def run(
+        self,
+        windows: Iterable[tuple[list[int], int]],
+        logits: Any,
+        watcher: Callable[[int, Any, Any, Callable[[Any], None]], None],
+    ) -> None: ...
 
 class CommError(Error, RuntimeError): ...
 

@@ -14,6 +14,8 @@ BOM = "\ufeff"
 BAD_BYTES = "\udc80"
 MARK_BAD_BYTES = "plait.mark"
 
+# Tokenizing takes about a hundred times a text's size in memory, and a CPU would read this much for days.
+_MAX_CHARACTERS = 20_000_000
 _STDIN = 0
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
@@ -71,6 +73,16 @@ class TextFile:
             if (place := max(line.find(BAD_BYTES), line.find("\0") if number == 1 else -1)) >= 0:
                 raise ValueError(f"{self.where(number)}: it is {self.describe_bad_bytes(place)}")
             yield line
+
+    def text(self) -> str:
+        """The whole text, for a model to read, with Unix line ends whatever it was saved with."""
+        lines, size = [], 0
+        for line in self.lines(_MAX_CHARACTERS):
+            size += len(line)
+            if size > _MAX_CHARACTERS:
+                raise ValueError(f"{self.name} is longer than the limit of {_MAX_CHARACTERS:,} characters")
+            lines.append(line.rstrip("\r\n") + "\n" if line.endswith(("\r", "\n")) else line)
+        return "".join(lines)
 
     def unchecked_lines(self, limit: int, *, newline: str | None = "") -> Iterator[str]:
         """Each line, of which a long one is cut just past `limit`. `newline` is as for `open`."""

@@ -51,6 +51,7 @@ add_library(plait_portable OBJECT
   generate/engine/model.cpp
   generate/engine/model_adapters.cpp
   generate/engine/model_state.cpp
+  generate/engine/probe.cpp
   generate/engine/request_channel.cpp
   generate/engine/runner.cpp
   generate/engine/scheduler.cpp

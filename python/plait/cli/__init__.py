@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from plait import Error, __version__
-from plait.cli import _bench, _bench_comm, _chat, _generate, _info, _perplexity, _rec, _serve, _tune
+from plait.cli import _bench, _bench_comm, _chat, _generate, _info, _perplexity, _quantize, _rec, _serve, _tune
 from plait.cli._terminal import report
 
 __all__ = ["main"]
@@ -53,6 +53,7 @@ def _application() -> typer.Typer:
     plait.command()(_chat.chat)
     plait.command()(_serve.serve)
     plait.command()(_perplexity.perplexity)
+    plait.command()(_quantize.quantize)
     plait.command()(_tune.tune)
     plait.add_typer(rec, name="rec")
     plait.add_typer(bench, name="bench")

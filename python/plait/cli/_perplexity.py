@@ -12,9 +12,6 @@ from plait.cli._escape import json_line
 from plait.cli._loading import only_adapter
 from plait.cli._terminal import counted, print_table, progress_bar
 
-# Tokenizing takes about a hundred times a text's size in memory, and a CPU would score this much for days.
-_MAX_CHARACTERS = 20_000_000
-
 
 def perplexity(
     model: _flags.Model,
@@ -41,7 +38,7 @@ def perplexity(
     """Measure a model's perplexity on a text, and with --reference, how far its predictions are from that model's."""
     from plait.generate._perplexity import Predictor, Scores, spread  # other commands start sooner without NumPy
 
-    text = _read(TextFile(input, encoding))
+    text = TextFile(input, encoding).text()
     with progress_bar("Loading") as show:
         load = partial(Predictor, device=device, threads=threads, on_progress=show)
         own = load(
@@ -77,14 +74,3 @@ def perplexity(
             "same top token": f"{figures['top_token_agreement']:.1%}",
         }
     print_table(table)
-
-
-def _read(file: TextFile) -> str:
-    """The text, with Unix line ends whatever it was saved with."""
-    lines, size = [], 0
-    for line in file.lines(_MAX_CHARACTERS):
-        size += len(line)
-        if size > _MAX_CHARACTERS:
-            raise ValueError(f"{file.name} is longer than the limit of {_MAX_CHARACTERS:,} characters")
-        lines.append(line.rstrip("\r\n") + "\n" if line.endswith(("\r", "\n")) else line)
-    return "".join(lines)

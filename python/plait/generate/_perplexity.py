@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,35 @@ class Window(NamedTuple):
     first: int
 
 
+class Cutter:
+    """Cuts text into windows for one model."""
+
+    def __init__(self, model: str, tokenizer: Path, *, has_encoder: bool) -> None:
+        vocabularies = load_vocabularies(tokenizer)
+        if vocabularies is None:
+            raise ValueError(f"{model} has no tokenizer, so it cannot read a text")
+        self._vocabulary = vocabularies.source
+        plain, framed = (self._vocabulary.encode("a", add_special_tokens=each).ids for each in (False, True))
+        start = framed.index(plain[0])
+        # The special tokens that go before a context, and those that end an encoder's source.
+        self.before: list[int] = framed[:start]
+        self.after: list[int] = framed[start + len(plain) :] if has_encoder else []
+
+    def windows(self, text: str, length: int) -> list[Window]:
+        """The whole text, in windows of `length` tokens and a shorter last one. The second half of each is scored."""
+        before, after = self.before, self.after
+        ids = self._vocabulary.encode(text, add_special_tokens=False).ids
+        step = length - len(before) - len(after)
+        if step < 2:
+            raise ValueError(f"a window of {length} tokens has no room for text beside the model's special tokens")
+        windows = []
+        for start in range(0, len(ids) - 1, step):
+            own = ids[start : start + step]
+            context = [*before, *own[: len(own) // 2], *after]
+            windows.append(Window(context + own[len(own) // 2 :], len(context)))
+        return windows
+
+
 class Predictor:
     """A model that gives all its logits."""
 
@@ -39,10 +69,6 @@ class Predictor:
         on_progress: Callable[[int, int], None] | None = None,
     ) -> None:
         located = locate(model, revision, adapter)
-        vocabularies = load_vocabularies(located.tokenizer)
-        if vocabularies is None:
-            raise ValueError(f"{os.fspath(model)} has no tokenizer, so it cannot read a text")
-        self._vocabulary = vocabularies.source
         self._reader = _native.LogitReader(
             str(located.folder),
             weight_dtype=weight_dtype,
@@ -53,32 +79,15 @@ class Predictor:
             on_progress=on_progress,
         )
         self.info = self._reader.info
-
-    def windows(self, text: str, length: int) -> list[Window]:
-        """The whole text, in windows of `length` tokens and a shorter last one. The second half of each is scored."""
-        before, after = self._frame()
-        ids = self._vocabulary.encode(text, add_special_tokens=False).ids
-        step = length - len(before) - len(after)
-        if step < 2:
-            raise ValueError(f"a window of {length} tokens has no room for text beside the model's special tokens")
-        windows = []
-        for start in range(0, len(ids) - 1, step):
-            own = ids[start : start + step]
-            context = [*before, *own[: len(own) // 2], *after]
-            windows.append(Window(context + own[len(own) // 2 :], len(context)))
-        return windows
+        self.windows = Cutter(
+            os.fspath(model), located.tokenizer, has_encoder=self.info.max_source_positions > 0
+        ).windows
 
     def logits(self, window: Window) -> Logits:
         """A row for each scored token."""
         out = np.empty((len(window.tokens) - window.first, self.info.vocab_size), np.float32)
         self._reader.read(window.tokens, window.first, out)
         return out
-
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that go before a context, and those that end an encoder's source."""
-        plain, framed = (self._vocabulary.encode("a", add_special_tokens=each).ids for each in (False, True))
-        start = framed.index(plain[0])
-        return framed[:start], framed[start + len(plain) :] if self.info.max_source_positions else []
 
 
 def spread(windows: Sequence[Window], count: int | None) -> list[Window]:
@@ -100,11 +109,11 @@ class Scores:
     def add(self, window: Window, logits: Logits, reference: Logits | None = None) -> None:
         """Count one window."""
         for row, token in enumerate(window.tokens[window.first :]):
-            log_probs = _log_softmax(logits[row])
+            log_probs = log_softmax(logits[row])
             self.tokens += 1
             self.loss -= float(log_probs[token])
             if reference is not None:
-                expected = _log_softmax(reference[row])
+                expected = log_softmax(reference[row])
                 self.reference_loss -= float(expected[token])
                 self.divergence += float(np.sum(np.exp(expected) * (expected - log_probs), dtype=np.float64))
                 self.agreements += int(expected.argmax() == log_probs.argmax())
@@ -122,7 +131,7 @@ class Scores:
         return figures
 
 
-def _log_softmax(logits: Logits) -> Logits:
+def log_softmax(logits: Logits) -> Logits:
     shifted: Logits = logits - logits.max()
     shifted -= np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
     return shifted

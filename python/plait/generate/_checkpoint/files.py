@@ -55,6 +55,10 @@ def has_weights(folder: Path) -> bool:
     return (folder / _INDEX).exists() and all((folder / shard).exists() for shard in _shards(folder))
 
 
+def weight_files(folder: Path) -> list[Path]:
+    return [folder / _WEIGHTS] if (folder / _WEIGHTS).exists() else [folder / shard for shard in _shards(folder)]
+
+
 def is_lone_adapter(folder: Path) -> bool:
     """Whether it holds an adapter without the model that that changes."""
     has_model = (folder / "config.json").exists() and ((folder / _WEIGHTS).exists() or (folder / _INDEX).exists())

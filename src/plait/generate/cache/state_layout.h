@@ -29,6 +29,8 @@ struct StateGroup {
 struct StateSpec {
   StateGroup group;
   int64_t bytes = 0;  // In each page.
+
+  bool operator==(const StateSpec&) const = default;
 };
 
 /// Where one block's state is: at `offset` in each page of its group.

@@ -8,6 +8,8 @@
 namespace plait {
 namespace {
 
+/// Matrices pass through host memory in slabs of about this size, so loading needs little beyond the weights.
+constexpr int64_t kSlabBytes = 4 * kMiB;
 /// Each task of packing allocates memory for its rows, so there are only enough tasks to keep the threads even.
 constexpr int64_t kPackingTasksPerThread = 4;
 
@@ -72,6 +74,21 @@ std::optional<WeightFormat> JoinedMatrix::block_format() const {
                     (!format.super_scale || format.super_scale.block == WeightFormat::kLargestBlock) &&
                     (!format.has_order || inputs.size() == width);
   return fits ? std::optional(format) : std::nullopt;
+}
+
+void JoinedMatrix::pack(const Backend& backend, const TensorSource& source, const PackedMatrix& matrix,
+                        PackingMemory& staging) const {
+  if (matrix.format == block_format()) return pack_blocks(backend, matrix);
+  // A transposed slab takes a read for each input, so it should be wide.
+  const int64_t slab_bytes = transposed ? 4 * kSlabBytes : kSlabBytes;
+  const int64_t slab_rows = round_up(ceil_div(slab_bytes, 4 * matrix.inputs), 2 * PackedMatrix::kPackAlignment);
+  for (int64_t first = 0; first < matrix.outputs; first += slab_rows) {
+    const Interval slab{first, std::min(first + slab_rows, matrix.outputs)};
+    backend.pack({.matrix = matrix,
+                  .first_output = first,
+                  .weights = read(source, slab, staging[0]),
+                  .up = matrix.gated ? read(source, slab + matrix.outputs, staging[1]) : TensorView()});
+  }
 }
 
 void JoinedMatrix::pack_blocks(const Backend& backend, const PackedMatrix& matrix) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -9,6 +10,9 @@
 #include "plait/generate/checkpoint/tensor_source.h"
 
 namespace plait {
+
+/// Host memory that a matrix passes through: one buffer, and another for a gate's partner.
+using PackingMemory = std::array<Buffer, 2>;
 
 /// Stored matrices, joined along their outputs and all cut to the same inputs.
 struct JoinedMatrix {
@@ -33,7 +37,11 @@ struct JoinedMatrix {
   /// The format of a packed matrix that holds the stored blocks as they are, if there is one. The parts must agree, and
   /// the inputs must be cut between blocks.
   std::optional<WeightFormat> block_format() const;
-  /// Fills a matrix of that format. If it is gated, the first half of the outputs is the gate.
+  /// Fills a matrix of any format. If it is gated, the first half of the outputs is the gate.
+  void pack(const Backend& backend, const TensorSource& source, const PackedMatrix& matrix,
+            PackingMemory& staging) const;
+
+ private:
   void pack_blocks(const Backend& backend, const PackedMatrix& matrix) const;
 };
 

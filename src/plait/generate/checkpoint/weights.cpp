@@ -11,8 +11,6 @@
 namespace plait {
 namespace {
 
-/// Matrices pass through host memory in slabs of about this size, so loading needs little beyond the weights.
-constexpr int64_t kSlabBytes = 4 * kMiB;
 /// Tensors are compared in smaller pieces, since two that differ nearly always do so at once.
 constexpr int64_t kComparedBytes = 256 * kKiB;
 
@@ -99,11 +97,6 @@ std::byte* Weights::place(int64_t bytes) {
   return start;
 }
 
-PackedMatrix Weights::place(PackedMatrix matrix) {
-  matrix.data = place(backend_.packed_bytes(matrix));
-  return matrix;
-}
-
 WeightFormat Weights::format_for(const JoinedMatrix& stored, MatrixRole role) const {
   const bool is_quantized =
       std::ranges::all_of(stored.parts, [](const auto& part) { return part.tensor.is_quantized; });
@@ -111,30 +104,19 @@ WeightFormat Weights::format_for(const JoinedMatrix& stored, MatrixRole role) co
 }
 
 PackedMatrix Weights::pack(const JoinedMatrix& stored, MatrixRole role, bool gated) {
-  return pack(stored, format_for(stored, role), gated);
+  return pack(stored, role, format_for(stored, role), gated);
 }
 
 /// If `gated`, the first half of the outputs is the gate, and the second is up.
-PackedMatrix Weights::pack(const JoinedMatrix& stored, const WeightFormat& format, bool gated) {
-  const PackedMatrix matrix = place({.format = format,
-                                     .outputs = stored.outputs() / (gated ? 2 : 1),
-                                     .inputs = stored.inputs.size(),
-                                     .gated = gated});
+PackedMatrix Weights::pack(const JoinedMatrix& stored, MatrixRole role, const WeightFormat& format, bool gated) {
+  const bool is_table = role == MatrixRole::vocabulary || role == MatrixRole::small_table;
+  const bool is_loaded = list_ == nullptr || !list_->streams_layers || is_table;
+  PackedMatrix matrix{
+      .format = format, .outputs = stored.outputs() / (gated ? 2 : 1), .inputs = stored.inputs.size(), .gated = gated};
+  matrix.data = place(is_loaded ? backend_.packed_bytes(matrix) : 1);
   if (arena_ == nullptr) return matrix;
-  if (format == stored.block_format()) {
-    stored.pack_blocks(backend_, matrix);
-    return matrix;
-  }
-  // A transposed slab takes a read for each input, so it should be wide.
-  const int64_t slab_bytes = stored.transposed ? 4 * kSlabBytes : kSlabBytes;
-  const int64_t slab_rows = round_up(ceil_div(slab_bytes, 4 * matrix.inputs), 2 * PackedMatrix::kPackAlignment);
-  for (int64_t first = 0; first < matrix.outputs; first += slab_rows) {
-    const Interval slab{first, std::min(first + slab_rows, matrix.outputs)};
-    backend_.pack({.matrix = matrix,
-                   .first_output = first,
-                   .weights = stored.read(source_, slab, staging_),
-                   .up = gated ? stored.read(source_, slab + matrix.outputs, second_staging_) : TensorView()});
-  }
+  if (is_loaded) stored.pack(backend_, source_, matrix, staging_);
+  if (list_ != nullptr) list_->matrices.push_back({matrix, stored, role, is_loaded});
   return matrix;
 }
 
@@ -148,7 +130,7 @@ TensorView Weights::vectors(std::span<const Part> parts, const std::string& suff
     const TensorInfo tensor = find(part.name + suffix, {part.outputs});
     for (const Interval place : part.places()) {
       const JoinedMatrix row{{{tensor, {0, 1}}}, place};
-      if (arena_ != nullptr) backend_.widen(row.read(source_, {0, 1}, staging_), all.slice(1, first, place.size()));
+      if (arena_ != nullptr) backend_.widen(row.read(source_, {0, 1}, staging_[0]), all.slice(1, first, place.size()));
       first += place.size();
     }
   }
@@ -174,9 +156,9 @@ Linear Weights::load(std::span<const Part> parts, int64_t inputs, Interval kept_
   }
   const auto& [first, first_format] = matrices.front();
   if (!stored_dtype_) stored_dtype_ = first.dtype();
-  Linear linear{pack(first, first_format, /*gated=*/false)};
+  Linear linear{pack(first, MatrixRole::layer, first_format, /*gated=*/false)};
   for (const auto& [stored, format] : std::span(matrices).subspan(1))
-    linear.further_weights.push_back(pack(stored, format, /*gated=*/false));
+    linear.further_weights.push_back(pack(stored, MatrixRole::layer, format, /*gated=*/false));
   if (bias == Bias::yes) linear.bias = vectors(parts, ".bias");
   linear.adapters = low_rank_terms(parts, inputs, kept_inputs);
   return linear;
@@ -228,8 +210,8 @@ bool Weights::hold_the_same(const TensorInfo& a, const TensorInfo& b) {
   const int64_t rows_at_once = ceil_div(kComparedBytes, row_bytes);
   for (int64_t first = 0; first < a.rows(); first += rows_at_once) {
     const Interval rows{first, std::min(first + rows_at_once, a.rows())};
-    const TensorView one = rows_of(a, {0, a.rows()}).read(source_, rows, staging_);
-    const TensorView other = rows_of(b, {0, b.rows()}).read(source_, rows, second_staging_);
+    const TensorView one = rows_of(a, {0, a.rows()}).read(source_, rows, staging_[0]);
+    const TensorView other = rows_of(b, {0, b.rows()}).read(source_, rows, staging_[1]);
     if (std::memcmp(one.data, other.data, rows.size() * row_bytes) != 0) return false;
   }
   return true;
@@ -269,9 +251,11 @@ PackedMatrix Weights::small_table(const Part& part, int64_t width) {
 }
 
 PackedMatrix Weights::computed_table(int64_t rows, int64_t width, FunctionRef<float(int64_t, int64_t)> entry) {
-  const PackedMatrix matrix = place({.format = kF32Weights, .outputs = rows, .inputs = width});
+  PackedMatrix matrix{.format = kF32Weights, .outputs = rows, .inputs = width};
+  matrix.data = place(backend_.packed_bytes(matrix));
   if (arena_ == nullptr) return matrix;
-  const auto table = TensorView::contiguous(ensure_capacity<float>(staging_, rows * width), DType::f32, {rows, width});
+  const auto table =
+      TensorView::contiguous(ensure_capacity<float>(staging_[0], rows * width), DType::f32, {rows, width});
   parallel_for(rows, [&](int64_t row) {
     for (int64_t column = 0; column < width; ++column) *table.floats(row, column) = entry(row, column);
   });

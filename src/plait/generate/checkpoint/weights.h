@@ -12,6 +12,7 @@
 #include "plait/generate/checkpoint/adapter.h"
 #include "plait/generate/checkpoint/format_choice.h"
 #include "plait/generate/checkpoint/joined_matrix.h"
+#include "plait/generate/checkpoint/matrix_list.h"
 #include "plait/generate/checkpoint/stored_layer.h"
 #include "plait/generate/checkpoint/tensor_finder.h"
 #include "plait/generate/checkpoint/weight_shard.h"
@@ -58,6 +59,9 @@ class Weights {
 
   const Backend& backend() const { return backend_; }
   const WeightShard& shard() const { return shard_; }
+
+  /// If `list` is not null, matrices are noted there as they are placed.
+  void list_matrices(MatrixList* list) { list_ = list; }
 
   /// Accepts stored names with or without `prefix` in front.
   void allow_prefix(const std::string& prefix);
@@ -114,12 +118,11 @@ class Weights {
   std::vector<LowRankTerm> low_rank_terms(std::span<const Part> parts, int64_t inputs, Interval kept_inputs);
   JoinedMatrix find_layers(std::span<const Part> parts, int64_t inputs);
   Linear load(std::span<const Part> parts, int64_t inputs, Interval kept_inputs, Bias bias);
-  PackedMatrix place(PackedMatrix matrix);
   std::byte* place(int64_t bytes);
   Linear pack_experts(const ExpertMatrices& experts, std::vector<JoinedMatrix> stored);
   WeightFormat format_for(const JoinedMatrix& stored, MatrixRole role) const;
   PackedMatrix pack(const JoinedMatrix& stored, MatrixRole role, bool gated = false);
-  PackedMatrix pack(const JoinedMatrix& stored, const WeightFormat& format, bool gated);
+  PackedMatrix pack(const JoinedMatrix& stored, MatrixRole role, const WeightFormat& format, bool gated);
   TensorView vectors(std::span<const Part> parts, const std::string& suffix);
   bool hold_the_same(const TensorInfo& a, const TensorInfo& b);
 
@@ -135,8 +138,8 @@ class Weights {
   std::vector<std::pair<TensorInfo, PackedMatrix>> vocabulary_tables_;
   int64_t bytes_ = 0;
   std::optional<DType> stored_dtype_;
-  Buffer staging_;
-  Buffer second_staging_;
+  MatrixList* list_ = nullptr;
+  PackingMemory staging_;
 };
 
 }  // namespace plait

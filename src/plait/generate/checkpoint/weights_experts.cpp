@@ -54,8 +54,8 @@ Linear Weights::pack_experts(const ExpertMatrices& experts, std::vector<JoinedMa
   for (const JoinedMatrix& matrix : stored) format = common_format(format, format_for(matrix, role));
 
   const Portion own = shard_.of(experts.count);
-  Linear first{pack(stored[own.begin], format, experts.gated)};
-  for (int64_t index = own.begin + 1; index < own.end; ++index) pack(stored[index], format, experts.gated);
+  Linear first{pack(stored[own.begin], role, format, experts.gated)};
+  for (int64_t index = own.begin + 1; index < own.end; ++index) pack(stored[index], role, format, experts.gated);
 
   for (int32_t adapter = 0; adapter < std::ssize(adapters_.side_by_side); ++adapter) {
     std::vector<LowRankUpdate> updates = adapters_.side_by_side[adapter].find_updates(experts);

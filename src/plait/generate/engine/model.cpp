@@ -159,7 +159,7 @@ void compare_across_ranks(int64_t checkpoint, DType weight_dtype, DType kv_dtype
 }
 
 Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& options, const Backend& backend,
-                 const Stream& stream, TensorParallelGroup& group) {
+                 const Stream& stream, TensorParallelGroup& group, MatrixList* list) {
   const Checkpoint checkpoint(folder);
   const TextModel text_model = find_text_model(checkpoint.config());
   const Family& family = text_model.family;
@@ -170,6 +170,7 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   const FormatChoice formats = choose_formats(options.weight_dtype, backend);
 
   Weights dry_run(backend, *tensors, adapters, formats, group.shard());
+  dry_run.list_matrices(list);
   Network outline = family.describe(config, dry_run);
   check_adapters(adapters, outline);
   const DType weight_dtype = options.weight_dtype.value_or(weight_dtype_of(outline));
@@ -190,7 +191,8 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   const DType kv_dtype = options.kv_dtype.value_or(default_kv_dtype(weight_dtype, dry_run.stored_dtype()));
   if (!group.alone())
     compare_across_ranks(checkpoint.fingerprint(*tensors, sample_of(adapters)), weight_dtype, kv_dtype, group);
-  place_state(model, kv_dtype, options.prefill_chunk, group);
+  const bool for_one_step = list != nullptr && list->streams_layers;
+  place_state(model, kv_dtype, options.prefill_chunk, for_one_step, group);
   model.kv_pages = group.least(count_kv_pages(model, options, headroom, needed));
   model.kv_memory = backend.allocate(model.kv_pages * model.layout.page_bytes);
   model.state.data = model.kv_memory.data();
@@ -200,9 +202,10 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   };
   model.weight_memory = backend.allocate(dry_run.bytes());
   Weights weights(backend, *tensors, adapters, formats, group.shard(), model.weight_memory.data(), report);
+  weights.list_matrices(list);
   with_threads(stream.threads, [&] { model.network = family.describe(config, weights); });
   report(dry_run.bytes());
-  place_state(model, kv_dtype, options.prefill_chunk, group);  // The blocks are new, and get the same places.
+  place_state(model, kv_dtype, options.prefill_chunk, for_one_step, group);  // The new blocks get the same places.
   const Tuning tuning(backend, model.stream);
   model.network.for_each_linear([&](Linear& linear, MatmulUse) { linear.variants = tuning.find(linear.weights); });
   for (const auto& [name, place] : options.adapters) model.adapter_names.push_back(name);
@@ -213,7 +216,8 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
 
 }  // namespace
 
-Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group) {
+Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
+                 MatrixList* list) {
   std::optional<Model> model;
   group.together([&] {
     check_options(options);
@@ -222,7 +226,7 @@ Model load_model(const std::filesystem::path& folder, const GeneratorOptions& op
     check_for_backend(options, backend, group);
     const int64_t threads = options.threads.value_or(std::max<int64_t>(default_threads() / group.on_these_cpus(), 1));
     const Stream stream{.threads = static_cast<int>(threads), .gpu = gpu};
-    const auto load = [&] { model.emplace(load_shard(folder, options, backend, stream, group)); };
+    const auto load = [&] { model.emplace(load_shard(folder, options, backend, stream, group, list)); };
     // Worker threads would only spin while the checkpoint is checked and ranks wait for each other.
     backend.uses_host_threads ? load() : backend.run(stream, load);
   });

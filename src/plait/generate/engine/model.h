@@ -28,6 +28,7 @@ struct Model {
 };
 
 /// Checks the options, the whole checkpoint and the memory that it needs, and only then reads the weights.
-Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group);
+Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
+                 MatrixList* list = nullptr);
 
 }  // namespace plait

@@ -19,22 +19,34 @@ StateMemory place_encoder_state(Stack& encoder, const Backend& backend, DType kv
 
 }  // namespace
 
-void place_state(Model& model, DType kv_dtype, int64_t step_tokens, TensorParallelGroup& group) {
+void place_state(Model& model, DType kv_dtype, int64_t step_tokens, bool for_one_step, TensorParallelGroup& group) {
   const Backend& backend = model.backend;
   Stack& decoder = model.network.decoder;
-  std::vector<Sublayer*> stateful;
   std::vector<StateSpec> specs;
-  for (Sublayer& sublayer : decoder.sublayers) {
+  std::vector<std::pair<Sublayer*, size_t>> users;  // Each part of a sublayer's state, as an index in `specs`.
+  std::vector<size_t> vacated;
+  for (size_t index = 0; Sublayer& sublayer : decoder.sublayers) {
+    const bool is_read_later =
+        std::ranges::count(decoder.sublayers, std::optional(index++), &Sublayer::state_owner) > 0;
+    std::vector<size_t> vacant = vacated;
     for (StateSpec spec : sublayer.block->state(backend, kv_dtype)) {
       if (spec.group.window >= decoder.max_positions) spec.group.window = 0;
-      stateful.push_back(&sublayer);
+      const bool takes_turns = for_one_step && !is_read_later && spec.group.kind != StateKind::source;
+      const auto same = std::ranges::find(vacant, spec, [&](size_t i) { return specs[i]; });
+      if (takes_turns && same != vacant.end()) {
+        users.emplace_back(&sublayer, *same);
+        vacant.erase(same);
+        continue;
+      }
+      if (takes_turns) vacated.push_back(specs.size());
+      users.emplace_back(&sublayer, specs.size());
       specs.push_back(spec);
     }
   }
 
   model.layout = {.page_tokens = backend.page_tokens, .step_tokens = step_tokens, .regimes = decoder.regimes};
   const auto places = model.layout.place(specs, [&](int64_t bytes) { return -group.least(-bytes); });
-  for (size_t i = 0; i < places.size(); ++i) stateful[i]->state.push_back(places[i]);
+  for (const auto& [sublayer, spec] : users) sublayer->state.push_back(places[spec]);
   for (Sublayer& sublayer : decoder.sublayers) {
     if (sublayer.state_owner) sublayer.state = decoder.sublayers[*sublayer.state_owner].state;
   }

@@ -4,7 +4,8 @@
 
 namespace plait {
 
-/// Gives each block of the model's network its place in the pages, and sets the layout and the pages' sizes.
-void place_state(Model& model, DType kv_dtype, int64_t step_tokens, TensorParallelGroup& group);
+/// Gives each block of the model's network its place in the pages, and sets the layout and the pages' sizes. If the
+/// state is `for_one_step`, blocks take turns in the same places where they can.
+void place_state(Model& model, DType kv_dtype, int64_t step_tokens, bool for_one_step, TensorParallelGroup& group);
 
 }  // namespace plait

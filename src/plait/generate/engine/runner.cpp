@@ -90,7 +90,7 @@ TensorView Runner::logits_of(const TensorView& hidden) {
   const auto block = [&](int64_t index, int64_t width) {
     return blocks.slice(0, index * rows, rows).slice(1, 0, width);
   };
-  backend_.matmul(tuned_matmul(network_.head, hidden, block(0, network_.head.weights.outputs)));
+  pass_.matmul(tuned_matmul(network_.head, hidden, block(0, network_.head.weights.outputs)));
   const int64_t count = rows * blocks.strides[0];
   group_.comm().gather({blocks.data, ranks * count, DType::f32}, {blocks.data, count, DType::f32});
   if (rank > 0) return {};

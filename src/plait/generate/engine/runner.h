@@ -23,6 +23,8 @@ class Runner {
   /// selects tokens. If the step has masks, `compute_masks` is called for them after the decoder has been launched.
   std::span<const Choice> run(const Step& step, ComputeMasks compute_masks = kNoMasks);
 
+  void replace_matmul(Pass::Matmul matmul) { pass_.replace_matmul(std::move(matmul)); }
+
   /// If set, it sees all logits, a few rows at a time and in order.
   std::function<void(const TensorView&)> on_logits;
 

@@ -37,14 +37,14 @@ class ExpertsBlock final : public Block {
     const std::span<int32_t> counts = scratch.next().array<int32_t>(own_.size());
     const auto multiply = [&](const Linear& linear, const TensorView& input, const TensorView& out,
                               Activation activation) {
-      backend.matmul({.x = input,
-                      .weights = linear.weights,
-                      .bias = pass.adapted_bias(linear, input, ids, row_of),
-                      .activation = activation,
-                      .out = out,
-                      .scale = linear.scale,
-                      .variant = tuned_variant(linear, input.shape[0] / spec_.mixture.count),
-                      .groups = counts});
+      pass.matmul({.x = input,
+                   .weights = linear.weights,
+                   .bias = pass.adapted_bias(linear, input, ids, row_of),
+                   .activation = activation,
+                   .out = out,
+                   .scale = linear.scale,
+                   .variant = tuned_variant(linear, input.shape[0] / spec_.mixture.count),
+                   .groups = counts});
     };
 
     const RouteArgs route{.logits = pass.project(router_, pass.normalised(spec_.router_norm, x)),

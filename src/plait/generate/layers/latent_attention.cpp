@@ -98,8 +98,8 @@ class LatentAttentionBlock final : public Block {
     const TensorView out = pass.scratch().next().matrix(x.shape[0], heads * out_dim);
     for (int64_t head = 0; head < heads; ++head) {
       const PackedMatrix& matrix = linears[head].weights;
-      pass.backend().matmul(pass.adapted_matmul(linears[head], x.slice(1, head * x.width() / heads, matrix.inputs),
-                                                out.slice(1, head * out_dim, matrix.outputs)));
+      pass.matmul(pass.adapted_matmul(linears[head], x.slice(1, head * x.width() / heads, matrix.inputs),
+                                      out.slice(1, head * out_dim, matrix.outputs)));
     }
     return out;
   }

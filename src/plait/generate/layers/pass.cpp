@@ -63,7 +63,7 @@ void Pass::embed(const Stack& stack) {
                   .scale = embeddings.scale,
                   .out = rows});
   group_.sum(rows);
-  if (embeddings.projection) backend_.matmul(adapted_matmul(*embeddings.projection, rows, stream_));
+  if (embeddings.projection) matmul(adapted_matmul(*embeddings.projection, rows, stream_));
   const auto add = [&](const PackedMatrix& table, std::span<const int32_t> ids, int32_t first_row = 0) {
     backend_.embed({.table = table, .ids = ids, .first_row = first_row, .accumulate = true, .out = stream_});
   };
@@ -79,7 +79,7 @@ void Pass::embed_per_layer(const PerLayerEmbeddings& embeddings, int32_t first_r
   const TensorView out = per_layer_inputs_ = table_memory_.next().matrix(stream_.shape[0], table.inputs);
   const bool projects = group_.shard().is_last();
   if (projects) {
-    backend_.matmul(adapted_matmul(projection, stream_, out));
+    matmul(adapted_matmul(projection, stream_, out));
     backend_.norm(norm.args(out.split_last(norm.gain.width()), out.split_last(norm.gain.width())));
   }
   backend_.embed({.table = table,
@@ -179,12 +179,13 @@ MatmulArgs Pass::adapted_matmul(const Linear& linear, const TensorView& x, const
 }
 
 void Pass::normalise(const NormArgs& args) {
-  const auto matmul = std::exchange(pending_matmul_, std::nullopt);
-  matmul ? backend_.matmul_and_norm(*matmul, args) : backend_.norm(args);
+  if (other_matmul_) run_pending_matmul();
+  const auto pending = std::exchange(pending_matmul_, std::nullopt);
+  pending ? backend_.matmul_and_norm(*pending, args) : backend_.norm(args);
 }
 
 void Pass::run_pending_matmul() {
-  if (const auto matmul = std::exchange(pending_matmul_, std::nullopt)) backend_.matmul(*matmul);
+  if (const auto pending = std::exchange(pending_matmul_, std::nullopt)) matmul(*pending);
 }
 
 TensorView Pass::keep_rows(const TensorView& x, Workspace& memory) const {
@@ -207,7 +208,7 @@ TensorView Pass::project(const Linear& linear, const TensorView& x, Activation a
     args.activation = activation;
     args.out = whole.out.slice(1, first, matrix.outputs);
     if (whole.bias) args.bias = whole.bias.slice(whole.bias.rank - 1, first, matrix.outputs);
-    backend_.matmul(args);
+    matmul(args);
     first += matrix.outputs;
   };
   multiply(linear.weights);

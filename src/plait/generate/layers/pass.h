@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <utility>
@@ -25,6 +26,8 @@ struct BlockState : StateMemory, DeviceGroup {};
 /// Runs batches through stacks, and gives the block that is running all that it needs.
 class Pass {
  public:
+  using Matmul = std::function<void(const MatmulArgs&)>;
+
   Pass(const Backend& backend, TensorParallelGroup& group) : backend_(backend), group_(group) {}
 
   /// The stack's output for the rows of `outputs`, or for all rows. It is valid until the next call.
@@ -33,6 +36,11 @@ class Pass {
   /// Shows an encoder's output to each block of the decoder.
   void read_source(const Stack& decoder, const DeviceBatch& batch, const StateMemory& memory,
                    const TensorView& encoded);
+
+  /// Unless `matmul` is empty, it is called in place of the back end's from now on.
+  void replace_matmul(Matmul matmul) { other_matmul_ = std::move(matmul); }
+  /// Blocks multiply by their weights only through this.
+  void matmul(const MatmulArgs& args) const { other_matmul_ ? other_matmul_(args) : backend_.matmul(args); }
 
   const Backend& backend() const { return backend_; }
   TensorParallelGroup& group() const { return group_; }
@@ -79,6 +87,7 @@ class Pass {
 
   const Backend& backend_;
   TensorParallelGroup& group_;
+  Matmul other_matmul_;
 
   Workspace stream_memory_{backend_};
   Workspace kept_stream_memory_{backend_};

@@ -1,0 +1,1 @@
+"""Quantises a checkpoint with calibration. `job.py` has the steps in order."""

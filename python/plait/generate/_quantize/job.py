@@ -1,0 +1,142 @@
+"""The steps from a checkpoint of floats to a quantised one."""
+
+import math
+import shutil
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from plait import _native
+from plait.generate._checkpoint.files import ADAPTER, read_json
+from plait.generate._checkpoint.locate import locate
+from plait.generate._perplexity import Cutter, Predictor, Scores, Window, spread
+from plait.generate._quantize.allocation import allocate, fewest_bits
+from plait.generate._quantize.calibration import calibrate
+from plait.generate._quantize.matrices import find_contents, matrices_of
+from plait.generate._quantize.sampling import sample_texts
+from plait.generate._quantize.sensitivity import measure_divergences
+from plait.generate._quantize.tensor_files import stored_tensors
+from plait.generate._quantize.writing import write_checkpoint
+
+Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
+
+_WINDOW = 256
+_CALIBRATION_WINDOWS = 64
+_HELD_OUT_WINDOWS = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    mean_bits: float
+    weights_by_bits: Counter[int]
+    calibration_tokens: int
+    scores: Scores
+    """Beside the original, on text that played no other part."""
+
+
+class Job:
+    """Whatever can be refused is refused by the constructor, which takes seconds."""
+
+    def __init__(self, model: str, revision: str | None, bits: float, text: str | None) -> None:
+        self._source, self._bits = _find_original(model, revision), bits
+        probe = self._open("int8")
+        has_encoder = probe.info.max_source_positions > 0
+        self._tensors = stored_tensors(self._source)
+        self._contents = find_contents(matrices_of(probe), self._tensors, has_encoder=has_encoder)
+        if bits < (least := fewest_bits(self._contents.units)):
+            raise ValueError(f"--bits must be at least {math.ceil(100 * least) / 100} for this model, got {bits:g}")
+        self._length = min(_WINDOW, probe.info.max_positions, probe.info.max_source_positions or _WINDOW)
+        self._cutter = Cutter(model, self._source, has_encoder=has_encoder)
+        if text is None and has_encoder:
+            raise ValueError(f"{model} has an encoder, so it cannot write its own text: give --calibration FILE")
+        self._windows = None if text is None else self._cut(text)
+
+    def run(self, out: Path, scratch: Path, progress: Progress) -> Outcome:
+        """Fills the folder `out`."""
+        units = self._contents.units
+        self._require_room(scratch)
+        windows = self._windows or self._sample(progress)
+        stride = 1 + _CALIBRATION_WINDOWS // _HELD_OUT_WINDOWS
+        held_out, seen = windows[1::stride], [each for index, each in enumerate(windows) if index % stride != 1]
+
+        with progress("Calibrating") as show:
+            calibrated = calibrate(self._open("int8"), seen, units, self._tensors, scratch, show)
+        with progress("Measuring sensitivity") as show:
+            divergences = measure_divergences(self._source, seen, units, calibrated, show)
+        schemes = allocate(divergences, self._bits)
+        with progress("Rounding") as show:
+            layers = {name: (schemes[unit], calibrated[name].hessian) for unit in units for name in unit.shapes}
+            write_checkpoint(self._source, out, self._contents, layers, show)
+        with progress("Comparing") as show:
+            scores = self._compare(out, held_out, show)
+
+        weights: Counter[int] = Counter()
+        for unit, scheme in schemes.items():
+            weights[scheme.bits] += unit.weights
+        mean_bits = sum(unit.stored_bits(scheme) for unit, scheme in schemes.items()) / weights.total()
+        return Outcome(mean_bits, weights, sum(len(window.tokens) for window in seen), scores)
+
+    def _open(self, weight_dtype: str) -> _native.Probe:
+        return _native.Probe(
+            str(self._source), weight_dtype=weight_dtype, max_windows=_CALIBRATION_WINDOWS, streams_layers=True
+        )
+
+    def _cut(self, text: str) -> list[Window]:
+        wanted = _CALIBRATION_WINDOWS + _HELD_OUT_WINDOWS
+        windows = self._cutter.windows(text, self._length)
+        if len(windows) < 2:
+            raise ValueError(f"the calibration text is too short: it needs more than {self._length + 1} tokens")
+        if 2 * len(windows) < wanted:
+            warnings.warn(
+                f"the calibration text has only about {len(windows) * self._length:,} tokens; "
+                f"{wanted * self._length:,} would give a closer model",
+                stacklevel=1,
+            )
+        return spread(windows, wanted)
+
+    def _sample(self, progress: Progress) -> list[Window]:
+        count = _CALIBRATION_WINDOWS + _HELD_OUT_WINDOWS
+        with progress("Sampling text") as show:
+            texts = sample_texts(self._source, self._cutter.before, count, self._length, show)
+        return [Window(tokens, len(tokens) // 2) for tokens in texts]
+
+    def _require_room(self, scratch: Path) -> None:
+        """For the Hessians, at a byte for each entry, and for the new weights."""
+        shapes = [shape for unit in self._contents.units for shape in unit.shapes.values()]
+        needed = sum(inputs * inputs + rows * inputs * self._bits / 8 for rows, inputs in shapes)
+        quantised = {name for unit in self._contents.units for name in unit.shapes}
+        needed += sum(tensor.layout.bytes for name, tensor in self._tensors.items() if name not in quantised)
+        if (free := shutil.disk_usage(scratch).free) < needed:
+            raise ValueError(
+                f"quantising needs up to {needed / 1e9:.1f} GB in {scratch.parent}, which has {free / 1e9:.1f} GB free"
+            )
+
+    def _compare(self, out: Path, windows: Sequence[Window], show: Callable[[int, int], None]) -> Scores:
+        original = self._open("auto")
+        steps, counts = len(original.matrices), [len(tokens) - first for tokens, first in windows]
+        expected = np.empty((sum(counts), original.info.vocab_size), np.float32)
+
+        def watch(index: int, _x: object, _out: object, multiply: Callable[[None], None]) -> None:
+            show(index, steps)
+            multiply(None)
+
+        original.run(windows, expected, watch)
+        scores, quantised = Scores(), Predictor(out)
+        for window, own in zip(windows, np.split(expected, np.cumsum(counts)[:-1]), strict=True):
+            scores.add(window, quantised.logits(window), own)
+        return scores
+
+
+def _find_original(model: str, revision: str | None) -> Path:
+    folder, adapter = locate(model, revision)
+    if folder.is_file() or read_json(folder / "config.json").get("quantization_config"):
+        kind = "a GGUF file" if folder.is_file() else "quantised already"
+        raise ValueError(f"{model} is {kind}; give the original checkpoint, whose weights are floats in safetensors")
+    if adapter or (folder / ADAPTER).exists():
+        raise ValueError(f"{model} has an adapter; merge it into the weights first, as PEFT's merge_and_unload does")
+    return folder

@@ -1,0 +1,103 @@
+"""Which of a checkpoint's tensors can be quantised, and which of them must share a scheme."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plait import _native
+from plait.generate._quantize.rounding import Scheme
+from plait.generate._quantize.tensor_files import StoredTensor
+
+EXPERT = re.compile(r"\.experts\.\d+\.")
+
+_BITS = (2, 3, 4, 5, 6, 8)  # In memory, 7 would take 8.
+_GROUPS = (128, 64, 32)
+_SCALE_BITS = 16
+
+
+class Matrix(NamedTuple):
+    """What the engine multiplies by at once."""
+
+    parts: list[tuple[str, int, int]]
+    """A stored tensor's name, and the first and the end of the rows taken from it."""
+    role: str
+    is_gated: bool
+    is_transposed: bool
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _, _ in self.parts))
+
+
+def matrices_of(probe: _native.Probe) -> list[Matrix]:
+    return [Matrix(*each) for each in probe.matrices]
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Linear layers that get one scheme."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+
+    @property
+    def weights(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def stored_bits(self, scheme: Scheme) -> int:
+        scales = sum(rows * scheme.groups(inputs) for rows, inputs in self.shapes.values())
+        return self.weights * scheme.bits + scales * _SCALE_BITS
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        groups = groups_dividing(math.gcd(*(inputs for _, inputs in self.shapes.values())))
+        return [Scheme(bits, group) for bits in _BITS for group in groups]
+
+
+def groups_dividing(inputs: int) -> list[int | None]:
+    """The sizes of group to choose from, largest first."""
+    return [group for group in _GROUPS if inputs % group == 0] or [None if inputs % 16 else 16]
+
+
+@dataclass(frozen=True)
+class Contents:
+    units: list[Unit]
+    embedding: str | None
+    """The token embeddings' tensor, if it can be quantised."""
+    is_tied: bool
+    """Whether the head is that tensor too."""
+
+
+def find_contents(matrices: list[Matrix], tensors: Mapping[str, StoredTensor], *, has_encoder: bool) -> Contents:
+    """compressed-tensors holds only what PyTorch has as a Linear or an Embedding."""
+    uses: dict[str, list[Matrix]] = defaultdict(list)
+    for matrix in matrices:
+        for name in matrix.names:
+            uses[name].append(matrix)
+    tables = [name for name, (first, *_) in uses.items() if first.role == "vocabulary"]
+    heads = [name for name in tables if re.search(r"(^|\.)(lm_head|embed_out)\.weight$", name) and name != tables[0]]
+    layers = [name for name, (first, *_) in uses.items() if first.role == "layer"]
+
+    def is_linear(name: str) -> bool:
+        return len(tensors[name].layout.shape) == 2 and len(uses[name]) == 1 and not uses[name][0].is_transposed
+
+    def size(names: list[str]) -> int:
+        return sum(math.prod(tensors[name].layout.shape) for name in names)
+
+    if 2 * size(list(filter(is_linear, layers))) < size(layers):
+        example = max((name for name in layers if not is_linear(name)), key=lambda name: size([name]))
+        raise ValueError(
+            f"most of the weights are transposed or stacked, as {example} is, and compressed-tensors cannot hold "
+            "those. To quantise this model while it loads, give --weight-dtype int4 to the command that runs it"
+        )
+
+    # The engine needs one scheme for a gate and its partner, and transformers needs one for all experts.
+    shared: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for name in filter(is_linear, layers + heads):
+        key = "experts" if EXPERT.search(name) else uses[name][0].names[0] if uses[name][0].is_gated else name
+        shared[key][name] = tensors[name].layout.shape
+    # An encoder's and a decoder's embeddings are tied under names that only transformers knows.
+    embedding = None if has_encoder else tables[0]
+    return Contents(list(map(Unit, shared.values())), embedding, is_tied=not heads)
