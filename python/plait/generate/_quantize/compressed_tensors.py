@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.generate._quantize.matrices import EXPERT
+from plait.generate._quantize.matrices import EXPERT, HEAD
 from plait.generate._quantize.rounding import Levels, Scheme
 from plait.generate._quantize.tensor_files import Layout
 
@@ -22,13 +22,12 @@ class Storage(NamedTuple):
     def format(self) -> str:
         return "pack-quantized" if self.is_packed else "int-quantized"
 
-    def layouts(self, shape: tuple[int, ...]) -> dict[str, Layout]:
-        """The tensors that stand for one weight, by what follows its name. The levels come first."""
-        rows, inputs = shape
-        groups, words = self.scheme.groups(inputs), -(-inputs * self.scheme.bits // 32)
-        scales = {"_scale": Layout("BF16", (rows, groups), 2 * rows * groups)}
+    def layouts(self, weights: Layout) -> dict[str, Layout]:
+        """The tensors that stand for one weight, by what follows its name."""
+        rows, inputs = weights.shape
+        words, scales = -(-inputs * self.scheme.bits // 32), {"_scale": self.scheme.scales_of(weights)}
         if not self.is_packed:
-            return {"": Layout("I8", shape, rows * inputs), **scales}
+            return {"": Layout("I8", weights.shape, rows * inputs), **scales}
         return {"_packed": Layout("I32", (rows, words), 4 * rows * words), **scales, "_shape": Layout("I64", (2,), 16)}
 
     def encode(self, levels: Levels) -> bytes:
@@ -79,7 +78,7 @@ def _target(name: str) -> str:
     """A pattern for a weight's module in memory, where transformers may have added or moved a prefix."""
     if EXPERT.search(name):
         return r"re:.*\.experts\.\d+\.\w+$"
-    if re.search(r"(^|\.)(lm_head|embed_out)\.weight$", name):
+    if HEAD.search(name):
         return r"re:(.*\.)?(lm_head|embed_out)$"
     _, is_multimodal, inner = name.removesuffix(".weight").rpartition("language_model.")
     if is_multimodal:

@@ -16,8 +16,8 @@ from plait.generate._checkpoint.files import ADAPTER, read_json
 from plait.generate._checkpoint.locate import locate
 from plait.generate._perplexity import Cutter, Predictor, Scores, Window, spread
 from plait.generate._quantize.allocation import allocate, fewest_bits
-from plait.generate._quantize.calibration import calibrate
-from plait.generate._quantize.matrices import find_contents, matrices_of
+from plait.generate._quantize.calibration import find_hessians
+from plait.generate._quantize.matrices import USE_INT4, find_contents, matrices_of
 from plait.generate._quantize.sampling import sample_texts
 from plait.generate._quantize.sensitivity import measure_divergences
 from plait.generate._quantize.tensor_files import stored_tensors
@@ -36,7 +36,7 @@ class Outcome:
     weights_by_bits: Counter[int]
     calibration_tokens: int
     scores: Scores
-    """Beside the original, on text that played no other part."""
+    """Beside the original, on tokens that played no other part."""
 
 
 class Job:
@@ -45,15 +45,14 @@ class Job:
     def __init__(self, model: str, revision: str | None, bits: float, text: str | None) -> None:
         self._source, self._bits = _find_original(model, revision), bits
         probe = self._open("int8")
-        has_encoder = probe.info.max_source_positions > 0
+        if probe.info.max_source_positions:
+            raise ValueError(f"{model} has an encoder, and transformers cannot open those quantised. {USE_INT4}")
         self._tensors = stored_tensors(self._source)
-        self._contents = find_contents(matrices_of(probe), self._tensors, has_encoder=has_encoder)
+        self._contents = find_contents(matrices_of(probe), self._tensors)
         if bits < (least := fewest_bits(self._contents.units)):
             raise ValueError(f"--bits must be at least {math.ceil(100 * least) / 100} for this model, got {bits:g}")
-        self._length = min(_WINDOW, probe.info.max_positions, probe.info.max_source_positions or _WINDOW)
-        self._cutter = Cutter(model, self._source, has_encoder=has_encoder)
-        if text is None and has_encoder:
-            raise ValueError(f"{model} has an encoder, so it cannot write its own text: give --calibration FILE")
+        self._length = min(_WINDOW, probe.info.max_positions)
+        self._cutter = Cutter(model, self._source, has_encoder=False)
         self._windows = None if text is None else self._cut(text)
 
     def run(self, out: Path, scratch: Path, progress: Progress) -> Outcome:
@@ -65,12 +64,12 @@ class Job:
         held_out, seen = windows[1::stride], [each for index, each in enumerate(windows) if index % stride != 1]
 
         with progress("Calibrating") as show:
-            calibrated = calibrate(self._open("int8"), seen, units, self._tensors, scratch, show)
+            hessians = find_hessians(self._open("int8"), seen, self._contents.layers, scratch, show)
         with progress("Measuring sensitivity") as show:
-            divergences = measure_divergences(self._source, seen, units, calibrated, show)
+            divergences = measure_divergences(self._source, held_out, units, hessians, show)
         schemes = allocate(divergences, self._bits)
         with progress("Rounding") as show:
-            layers = {name: (schemes[unit], calibrated[name].hessian) for unit in units for name in unit.shapes}
+            layers = {name: (schemes[unit], hessians[name]) for unit in units for name in unit.tensors}
             write_checkpoint(self._source, out, self._contents, layers, show)
         with progress("Comparing") as show:
             scores = self._compare(out, held_out, show)
@@ -107,10 +106,10 @@ class Job:
 
     def _require_room(self, scratch: Path) -> None:
         """For the Hessians, at a byte for each entry, and for the new weights."""
-        shapes = [shape for unit in self._contents.units for shape in unit.shapes.values()]
+        layers = self._contents.layers
+        shapes = (each.layout.shape for each in layers.values())
         needed = sum(inputs * inputs + rows * inputs * self._bits / 8 for rows, inputs in shapes)
-        quantised = {name for unit in self._contents.units for name in unit.shapes}
-        needed += sum(tensor.layout.bytes for name, tensor in self._tensors.items() if name not in quantised)
+        needed += sum(tensor.layout.bytes for name, tensor in self._tensors.items() if name not in layers)
         if (free := shutil.disk_usage(scratch).free) < needed:
             raise ValueError(
                 f"quantising needs up to {needed / 1e9:.1f} GB in {scratch.parent}, which has {free / 1e9:.1f} GB free"

@@ -12,10 +12,11 @@ from plait.generate._quantize.rounding import Scheme
 from plait.generate._quantize.tensor_files import StoredTensor
 
 EXPERT = re.compile(r"\.experts\.\d+\.")
+HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+USE_INT4 = "To quantise it while it loads, give --weight-dtype int4 to the command that runs it"
 
 _BITS = (2, 3, 4, 5, 6, 8)  # In memory, 7 would take 8.
 _GROUPS = (128, 64, 32)
-_SCALE_BITS = 16
 
 
 class Matrix(NamedTuple):
@@ -40,19 +41,19 @@ def matrices_of(probe: _native.Probe) -> list[Matrix]:
 class Unit:
     """Linear layers that get one scheme."""
 
-    shapes: Mapping[str, tuple[int, ...]]
+    tensors: Mapping[str, StoredTensor]
 
     @property
     def weights(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+        return sum(math.prod(each.layout.shape) for each in self.tensors.values())
 
     def stored_bits(self, scheme: Scheme) -> int:
-        scales = sum(rows * scheme.groups(inputs) for rows, inputs in self.shapes.values())
-        return self.weights * scheme.bits + scales * _SCALE_BITS
+        scales = sum(scheme.scales_of(each.layout).bytes for each in self.tensors.values())
+        return self.weights * scheme.bits + 8 * scales
 
     @property
     def schemes(self) -> list[Scheme]:
-        groups = groups_dividing(math.gcd(*(inputs for _, inputs in self.shapes.values())))
+        groups = groups_dividing(math.gcd(*(each.layout.shape[1] for each in self.tensors.values())))
         return [Scheme(bits, group) for bits in _BITS for group in groups]
 
 
@@ -64,20 +65,24 @@ def groups_dividing(inputs: int) -> list[int | None]:
 @dataclass(frozen=True)
 class Contents:
     units: list[Unit]
-    embedding: str | None
-    """The token embeddings' tensor, if it can be quantised."""
+    embedding: str
+    """The token embeddings' tensor."""
     is_tied: bool
     """Whether the head is that tensor too."""
 
+    @property
+    def layers(self) -> dict[str, StoredTensor]:
+        return {name: tensor for unit in self.units for name, tensor in unit.tensors.items()}
 
-def find_contents(matrices: list[Matrix], tensors: Mapping[str, StoredTensor], *, has_encoder: bool) -> Contents:
+
+def find_contents(matrices: list[Matrix], tensors: Mapping[str, StoredTensor]) -> Contents:
     """compressed-tensors holds only what PyTorch has as a Linear or an Embedding."""
     uses: dict[str, list[Matrix]] = defaultdict(list)
     for matrix in matrices:
         for name in matrix.names:
             uses[name].append(matrix)
     tables = [name for name, (first, *_) in uses.items() if first.role == "vocabulary"]
-    heads = [name for name in tables if re.search(r"(^|\.)(lm_head|embed_out)\.weight$", name) and name != tables[0]]
+    heads = [name for name in tables if HEAD.search(name) and name != tables[0]]
     layers = [name for name, (first, *_) in uses.items() if first.role == "layer"]
 
     def is_linear(name: str) -> bool:
@@ -90,14 +95,12 @@ def find_contents(matrices: list[Matrix], tensors: Mapping[str, StoredTensor], *
         example = max((name for name in layers if not is_linear(name)), key=lambda name: size([name]))
         raise ValueError(
             f"most of the weights are transposed or stacked, as {example} is, and compressed-tensors cannot hold "
-            "those. To quantise this model while it loads, give --weight-dtype int4 to the command that runs it"
+            f"those. {USE_INT4}"
         )
 
     # The engine needs one scheme for a gate and its partner, and transformers needs one for all experts.
-    shared: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    shared: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name in filter(is_linear, layers + heads):
         key = "experts" if EXPERT.search(name) else uses[name][0].names[0] if uses[name][0].is_gated else name
-        shared[key][name] = tensors[name].layout.shape
-    # An encoder's and a decoder's embeddings are tied under names that only transformers knows.
-    embedding = None if has_encoder else tables[0]
-    return Contents(list(map(Unit, shared.values())), embedding, is_tied=not heads)
+        shared[key][name] = tensors[name]
+    return Contents(list(map(Unit, shared.values())), tables[0], is_tied=not heads)

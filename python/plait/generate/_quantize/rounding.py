@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.generate._quantize.hessian import Hessian
-from plait.generate._quantize.tensor_files import Floats, StoredTensor, nearest_bf16
+from plait.generate._quantize.tensor_files import Floats, Layout, StoredTensor, nearest_bf16
 
 Levels = NDArray[np.int8]
 
@@ -31,6 +31,11 @@ class Scheme(NamedTuple):
 
     def groups(self, inputs: int) -> int:
         return inputs // (self.group or inputs)
+
+    def scales_of(self, weights: Layout) -> Layout:
+        """They have the weights' type, since transformers computes in the scales'."""
+        rows, inputs = weights.shape
+        return Layout(weights.dtype, (rows, self.groups(inputs)), weights.bytes // inputs * self.groups(inputs))
 
 
 class RoundedRows(NamedTuple):

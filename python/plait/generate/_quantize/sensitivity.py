@@ -13,10 +13,9 @@ import numpy as np
 
 from plait import _native
 from plait.generate._perplexity import Window, log_softmax, spread
-from plait.generate._quantize.calibration import Calibrated
 from plait.generate._quantize.hessian import Hessian
 from plait.generate._quantize.matrices import Unit, matrices_of
-from plait.generate._quantize.rounding import RoundedRows, Scheme, round_tensor
+from plait.generate._quantize.rounding import RoundedRows, Scheme, round_tensor, search_scales
 from plait.generate._quantize.tensor_files import Floats
 
 Multiply = Callable[[Floats | None], None]
@@ -25,52 +24,73 @@ _TRIED_BITS = 4
 # The factors on those errors.
 _LOUD, _FAINT = 5.0, 0.1
 _FAINT_TRIALS = 6
-_WINDOWS, _TOKENS = 3, 96
+_LARGEST_DIVERGENCE = 0.1  # Beyond this, divergence no longer goes with variance, so the factor is lowered.
+_WINDOWS, _TOKENS = 4, 96
+_SAMPLED_TENSORS, _SAMPLED_ROWS = 16, 32
 
 
 def measure_divergences(
     folder: Path,
     windows: Sequence[Window],
     units: Sequence[Unit],
-    calibrated: Mapping[str, Calibrated],
+    hessians: Mapping[str, Path],
     show: Callable[[int, int], None],
 ) -> dict[Unit, dict[Scheme, float]]:
-    """What each scheme of each unit would add to the KL divergence, which is in proportion to its errors' variance."""
+    """What each scheme of each unit would add to the KL divergence, which is in proportion to its errors' variance.
+
+    The Hessians must not have seen the windows, or errors would seem smaller than they are. Only the tokens before a
+    window's `first` are read.
+    """
     show(0, len(units))
     disturber = _Disturber(folder, spread(windows, _WINDOWS))
     faint_trials = sorted({*np.linspace(0, len(units) - 1, _FAINT_TRIALS).astype(int)})
-    loud, faint = [], []
+    factors, loud, faint = np.full(len(units), _LOUD), np.empty(len(units)), []
     for index, unit in enumerate(units):
-        errors = _rounding_errors(_tried_scheme(unit), calibrated)
-        loud.append(disturber.divergence(unit.shapes, errors, _LOUD))
+        errors = _rounding_errors(unit, hessians)
+        loud[index] = disturber.divergence(unit.tensors, errors, _LOUD)
+        while loud[index] > _LARGEST_DIVERGENCE and factors[index] > 1:
+            factors[index] = max(factors[index] / 2, 1)
+            loud[index] = disturber.divergence(unit.tensors, errors, float(factors[index]))
         if index in faint_trials:
-            faint.append(disturber.divergence(unit.shapes, errors, _FAINT))
+            faint.append(disturber.divergence(unit.tensors, errors, _FAINT))
         show(index + 1, len(units))
 
     # Units are in the order of the layers, along which the floor falls smoothly. No unit counts as harmless.
     floors = np.interp(range(len(units)), faint_trials, faint)
-    measured = np.maximum(loud - floors, np.abs(loud) / 20) / _LOUD**2
-    divergences = {}
-    for unit, divergence in zip(units, measured, strict=True):
-        variances = {each: sum(calibrated[name].variances[each] for name in unit.shapes) for each in unit.schemes}
-        per_variance = float(divergence) / (variances[_tried_scheme(unit)] or 1)
-        divergences[unit] = {scheme: per_variance * variance for scheme, variance in variances.items()}
-    return divergences
+    measured = np.maximum(loud - floors, np.abs(loud) / 20) / factors**2
+    return {
+        unit: {scheme: float(divergence) * ratio for scheme, ratio in _relative_variances(unit).items()}
+        for unit, divergence in zip(units, measured, strict=True)
+    }
 
 
 def _tried_scheme(unit: Unit) -> Scheme:
     return next(scheme for scheme in unit.schemes if scheme.bits == _TRIED_BITS)
 
 
-def _rounding_errors(scheme: Scheme, calibrated: Mapping[str, Calibrated]) -> Callable[[str, Floats], Floats]:
+def _relative_variances(unit: Unit) -> dict[Scheme, float]:
+    """Each scheme's squared error on some rows, over the tried scheme's.
+
+    All inputs count alike here. By its Hessian one input may outweigh the rest, and its error is mostly luck.
+    """
+    random, errors = np.random.default_rng(0), dict.fromkeys(unit.schemes, 0.0)
+    for name in random.permutation(list(unit.tensors))[:_SAMPLED_TENSORS]:
+        rows, inputs = unit.tensors[name].layout.shape
+        sample = np.vstack([unit.tensors[name].rows(row, row + 1) for row in random.permutation(rows)[:_SAMPLED_ROWS]])
+        for scheme in errors:
+            errors[scheme] += search_scales(sample, np.ones(inputs, np.float32), scheme)[1]
+    return {scheme: error / (errors[_tried_scheme(unit)] or 1) for scheme, error in errors.items()}
+
+
+def _rounding_errors(unit: Unit, hessians: Mapping[str, Path]) -> Callable[[str, Floats], Floats]:
     """A function of a tensor's name and its inputs, for the change that rounding makes to its outputs."""
 
     @lru_cache(maxsize=2)
     def rounded(name: str) -> list[RoundedRows]:
-        return list(round_tensor(calibrated[name].tensor, scheme, Hessian.load(calibrated[name].hessian)))
+        return list(round_tensor(unit.tensors[name], _tried_scheme(unit), Hessian.load(hessians[name])))
 
     def errors(name: str, x: Floats) -> Floats:
-        tensor = calibrated[name].tensor
+        tensor = unit.tensors[name]
         return np.hstack([x @ (own.values() - tensor.rows(own.first, own.end)).T for own in rounded(name)])
 
     return errors
@@ -79,9 +99,9 @@ def _rounding_errors(scheme: Scheme, calibrated: Mapping[str, Calibrated]) -> Ca
 class _Disturber:
     def __init__(self, folder: Path, windows: Sequence[Window]) -> None:
         self._probe = _native.Probe(str(folder), weight_dtype="int4", max_windows=len(windows), streams_layers=False)
-        if not self._probe.info.max_source_positions:
-            windows = [Window(tokens[:_TOKENS], len(tokens[:_TOKENS]) // 6 + 1) for tokens, _ in windows]
-        self._windows, self._matrices = windows, matrices_of(self._probe)
+        starts = [tokens[: min(max(first, 2), _TOKENS)] for tokens, first in windows]
+        self._windows = [Window(tokens, len(tokens) // 6 + 1) for tokens in starts]
+        self._matrices = matrices_of(self._probe)
         self._outputs: list[Floats] = []
 
         def record(_index: int, _x: Floats, out: Floats, multiply: Multiply) -> None:

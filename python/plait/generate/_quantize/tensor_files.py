@@ -68,8 +68,9 @@ def nearest_bf16(values: Floats) -> Floats:
     return ((values.view(np.uint32) + 0x8000) & np.uint32(0xFFFF0000)).view(np.float32)
 
 
-def bf16_bits(values: Floats) -> NDArray[np.uint16]:
-    return (values.view(np.uint32) >> 16).astype(np.uint16)
+def float_bytes(values: Floats, dtype: str) -> bytes:
+    """For values that bf16 holds."""
+    return (values.view(np.uint32) >> 16 if dtype == "BF16" else values).astype(_FLOAT_TYPES[dtype]).tobytes()
 
 
 class TensorWriter:

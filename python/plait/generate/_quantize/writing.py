@@ -13,9 +13,9 @@ import numpy as np
 from plait.generate._checkpoint.files import TEMPLATE_FOLDER, read_json
 from plait.generate._quantize.compressed_tensors import Storage, quantization_config
 from plait.generate._quantize.hessian import Hessian
-from plait.generate._quantize.matrices import Contents, groups_dividing
+from plait.generate._quantize.matrices import HEAD, Contents, groups_dividing
 from plait.generate._quantize.rounding import Scheme, round_tensor
-from plait.generate._quantize.tensor_files import TensorWriter, bf16_bits, stored_tensors
+from plait.generate._quantize.tensor_files import TensorWriter, float_bytes, stored_tensors
 
 _KEPT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.spm", "LICENSE*", "NOTICE*", f"{TEMPLATE_FOLDER}/*.jinja")
 
@@ -30,19 +30,18 @@ def write_checkpoint(
     """`layers` has each linear layer's scheme, and the file of its Hessian."""
     tensors = stored_tensors(source)
     storages = {name: Storage(scheme, is_packed=True) for name, (scheme, _) in layers.items()}
-    tied_head = None
-    if embedding := contents.embedding:
-        storages[embedding] = Storage(Scheme(8, groups_dividing(tensors[embedding].layout.shape[1])[0]), False)
-        if contents.is_tied:
-            # transformers ties a head's levels to the embeddings', but not its scales.
-            stored = (name for name in tensors if name.endswith(("lm_head.weight", "embed_out.weight")))
-            tied_head = next(stored, "language_model." * embedding.startswith("language_model.") + "lm_head.weight")
-            tensors.pop(tied_head, None)
+    embedding, tied_head = contents.embedding, None
+    storages[embedding] = Storage(Scheme(8, groups_dividing(tensors[embedding].layout.shape[1])[0]), is_packed=False)
+    if contents.is_tied:
+        # transformers ties a head's levels to the embeddings', but not its scales.
+        stored = (name for name in tensors if HEAD.search(name) and name != embedding)
+        tied_head = next(stored, "language_model." * embedding.startswith("language_model.") + "lm_head.weight")
+        tensors.pop(tied_head, None)
 
     copied = {name: tensor for name, tensor in tensors.items() if name not in storages}
     layouts = {name: tensor.layout for name, tensor in copied.items()}
     for name, storage in storages.items():
-        layouts |= {name + ending: each for ending, each in storage.layouts(tensors[name].layout.shape).items()}
+        layouts |= {name + ending: each for ending, each in storage.layouts(tensors[name].layout).items()}
     if tied_head:
         layouts[f"{tied_head}_scale"] = layouts[f"{embedding}_scale"]
 
@@ -55,7 +54,7 @@ def write_checkpoint(
             for _, levels, scales in round_tensor(tensors[name], storage.scheme, hessian):
                 writer.append(name + "_packed" * storage.is_packed, storage.encode(levels))
                 for owner in (name, tied_head) if name == embedding and tied_head else (name,):
-                    writer.append(f"{owner}_scale", bf16_bits(scales).tobytes())
+                    writer.append(f"{owner}_scale", float_bytes(scales, tensors[name].layout.dtype))
             if storage.is_packed:
                 writer.append(f"{name}_shape", np.array(tensors[name].layout.shape, "<i8").tobytes())
             done += tensors[name].layout.bytes
@@ -63,7 +62,7 @@ def write_checkpoint(
             for piece in tensor.pieces():
                 writer.append(name, piece)
 
-    if embedding and tied_head:
+    if tied_head:
         storages[tied_head] = storages[embedding]
     _write_other_files(source, out, {"quantization_config": quantization_config(storages)})
 
