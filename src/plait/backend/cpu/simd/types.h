@@ -54,6 +54,13 @@ template <class Vector>
   return value;
 }
 
+/// Makes the compiler forget where `pointer` points.
+template <class T>
+[[gnu::always_inline]] inline T* hide_address(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 /// Prefetches a cache line into L2. Without the empty asm statement, GCC would conclude that a function that only
 /// prefetches has no effect, and drop its calls.
 [[gnu::always_inline]] inline void prefetch_line(const void* address) {

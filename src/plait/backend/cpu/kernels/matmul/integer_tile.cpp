@@ -65,11 +65,13 @@ void multiply_chunks(const IntegerTile& tile, Chunks<Scales, kPanels> chunks) {
   constexpr bool kSumsFit = 2 * kSums + 8 <= kRegisters;
   std::array<Floats, kSums> held;
   auto* const stored_sums = reinterpret_cast<Floats*>(tile.sums);
-  Floats* const sums = kSumsFit ? held.data() : stored_sums;
+  Floats* sums = kSumsFit ? held.data() : stored_sums;
   if (kSumsFit) unrolled<kSums>([&](int i) { held[i] = stored_sums[i]; });
 
   for (int64_t group = 0; group < groups; ++group, x += kRows, chunks.elements += Stored::kStoredVectors) {
     const auto products = group_products<Stored, Exact, kRows>(x, chunks, code_book);
+    // Otherwise the compiler also keeps a copy of each sum on the stack, and stores both.
+    if constexpr (!kSumsFit) sums = hide_address(sums);
     const int64_t block = group >> groups_per_scale_log2;
     unrolled<kPanels>([&](int panel) {
       const Scales& scales = chunks.scales[panel];

@@ -6,13 +6,38 @@ namespace {
 template <int kGroup>
 using GroupColumns = std::array<Floats, kGroup>;
 
+/// Of a few scales from `smallest` up, the one whose levels happen to lie closest to `x`.
+template <int kGroup>
+Floats closest_scale(const GroupColumns<kGroup>& x, Floats smallest) {
+  constexpr std::array kFactors{1.0F, 1.008F, 1.016F, 1.024F, 1.032F, 1.04F, 1.048F, 1.056F};
+  std::array<Floats, kFactors.size()> inverses;
+  std::array<Floats, kFactors.size()> errors{};
+  unrolled<kFactors.size()>([&](int i) { inverses[i] = 1.0F / (smallest * kFactors[i]); });
+  for (const Floats input : x) {
+    unrolled<kFactors.size()>([&](int i) {
+      const Floats miss = fma(input, inverses[i], kRounder - fma(input, inverses[i], splat(kRounder)));
+      errors[i] = fma(miss, miss, errors[i]);
+    });
+  }
+  Floats best = smallest;
+  Floats least = errors[0];
+  unrolled<kFactors.size()>([&](int i) {
+    const Floats error = errors[i] * (kFactors[i] * kFactors[i]);
+    best = error < least ? smallest * kFactors[i] : best;
+    least = min(error, least);
+  });
+  return best;
+}
+
 /// Quantises the groups of activations in the first `count` lanes.
 template <int kGroup>
 void quantize_groups(const IntegerPanels& panels, const GroupColumns<kGroup>& x, int64_t count,
                      InputGroup<kGroup>* out) {
   const bool is_wide = panels.needs_wide_sums();
   const bool pairs_may_saturate = 2 * panels.largest_byte * 127 > INT16_MAX;
-  const Floats scale = byte_scale(x, is_wide ? kInfinity : INT16_MAX / panels.largest_norm, pairs_may_saturate);
+  const Floats smallest = byte_scale(x, is_wide ? kInfinity : INT16_MAX / panels.largest_norm, pairs_may_saturate);
+  // Beside weights of all 8 bits, the activations' rounding is a large part of the error.
+  const Floats scale = is_wide && panels.bits == 8 ? closest_scale<kGroup>(x, smallest) : smallest;
   const Floats inverse_scale = 1.0F / scale;
   // Beside its level, each word holds kRounder's bits, once for every input.
   Pair<Words> levels;
