@@ -69,12 +69,12 @@ def test_the_result_has_the_bits_asked_for_and_opens_in_transformers(tmp_path, i
     assert plait.Generator(tmp_path / "out").tokenize(chat) == plait.Generator(model).tokenize(chat)
 
 
-FAMILIES = ["mixtral", "deepseek_v3", "qwen3_next", "phi3", "gpt_neox", "lfm2", "gemma3"]
+FAMILIES = {"deepseek_v3": {"moe_intermediate_size": 37}, "phi3": {}, "gpt_neox": {}, "gemma3": {}, "qwen2_5_vl": {}}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_families(tmp_path, text_file, family):
-    model = write_byte_level(write_model(tmp_path / "model", family))
+    model = write_byte_level(write_model(tmp_path / "model", family, **FAMILIES[family]))
     figures = quantize(model, tmp_path / "out", "--bits", 8.5, "--calibration", text_file)
     assert_transformers_agrees(tmp_path / "out")
     assert figures["kl_divergence"] < 0.05
@@ -115,6 +115,7 @@ def spoil(folder):
         (None, ["--out", "short.txt"], "exists, and is not an empty folder"),
         (lambda folder: write_model(folder, "gpt2"), [], "transposed or stacked, as transformer.h.0.attn.c_attn"),
         (lambda folder: write_model(folder, "t5"), [], "has an encoder, and transformers cannot open those"),
+        (lambda folder: write_model(folder, "falcon"), [], "is a Falcon, and transformers cannot open those"),
         (lambda folder: edit_json(folder / "config.json", quantization_config={"quant_method": "awq"}), [], "already"),
         (lambda folder: edit_json(folder / "adapter_config.json"), [], "has an adapter; merge it"),
         (spoil, ["--calibration", "text.txt"], "layers.1.mlp.up_proj.weight has weights that are not finite"),

@@ -80,7 +80,5 @@ def _target(name: str) -> str:
         return r"re:.*\.experts\.\d+\.\w+$"
     if HEAD.search(name):
         return r"re:(.*\.)?(lm_head|embed_out)$"
-    _, is_multimodal, inner = name.removesuffix(".weight").rpartition("language_model.")
-    if is_multimodal:
-        return rf"re:.*language_model\.(model\.)?{re.escape(inner.removeprefix('model.'))}$"
-    return rf"re:(.*\.)?{re.escape(inner)}$"
+    inner = re.sub(r"^((language_)?model\.)+", "", name.removesuffix(".weight"))
+    return rf"re:(\w+\.)?((language_)?model\.)?{re.escape(inner)}$"

@@ -45,8 +45,9 @@ class Job:
     def __init__(self, model: str, revision: str | None, bits: float, text: str | None) -> None:
         self._source, self._bits = _find_original(model, revision), bits
         probe = self._open("int8")
-        if probe.info.max_source_positions:
-            raise ValueError(f"{model} has an encoder, and transformers cannot open those quantised. {USE_INT4}")
+        if probe.info.max_source_positions or probe.info.family == "falcon":
+            kind = "has an encoder" if probe.info.max_source_positions else "is a Falcon"
+            raise ValueError(f"{model} {kind}, and transformers cannot open those quantised. {USE_INT4}")
         self._tensors = stored_tensors(self._source)
         self._contents = find_contents(matrices_of(probe), self._tensors)
         if bits < (least := fewest_bits(self._contents.units)):

@@ -17,6 +17,7 @@ USE_INT4 = "To quantise it while it loads, give --weight-dtype int4 to the comma
 
 _BITS = (2, 3, 4, 5, 6, 8)  # In memory, 7 would take 8.
 _GROUPS = (128, 64, 32)
+_FEWEST_INPUTS = 32  # Fewer can fill the same words with different bits, and the engine goes by the words.
 
 
 class Matrix(NamedTuple):
@@ -86,7 +87,8 @@ def find_contents(matrices: list[Matrix], tensors: Mapping[str, StoredTensor]) -
     layers = [name for name, (first, *_) in uses.items() if first.role == "layer"]
 
     def is_linear(name: str) -> bool:
-        return len(tensors[name].layout.shape) == 2 and len(uses[name]) == 1 and not uses[name][0].is_transposed
+        (_, inputs, *more), (matrix, *others) = tensors[name].layout.shape, uses[name]
+        return not (more or others or matrix.is_transposed) and inputs >= _FEWEST_INPUTS
 
     def size(names: list[str]) -> int:
         return sum(math.prod(tensors[name].layout.shape) for name in names)
