@@ -43,9 +43,11 @@ def quantize(
     job = Job(model, revision, bits, TextFile(calibration, encoding).text() if calibration else None)
     with _new_folder(place) as (draft, scratch):
         outcome = job.run(draft, scratch, _stage)
+    with _stage("Saved. Comparing") as show:
+        scores = job.compare(place, outcome.held_out, show)
 
     size = sum(file.stat().st_size for file in place.glob("*.safetensors"))
-    figures = outcome.scores.figures(compared=True)
+    figures = scores.figures(compared=True)
     if as_json:
         own = {"weight_bytes": size, "bits": outcome.mean_bits, "calibration_tokens": outcome.calibration_tokens}
         print(json_line(figures | own), flush=True)
@@ -54,10 +56,10 @@ def quantize(
     shares = ", ".join(f"{count / total:.0%} in {each}" for each, count in sorted(outcome.weights_by_bits.items()))
     print_table(
         {
-            "weights": f"{size / 1e6:,.0f} MB",
+            "weights": f"{size / 1e6:,.1f} MB",
             "bits": f"{outcome.mean_bits:.2f} with scales ({shares})",
             "calibrated on": counted(outcome.calibration_tokens, "token"),
-            "compared on": counted(outcome.scores.tokens, "other token"),
+            "compared on": counted(scores.tokens, "held-out token"),
             "KL divergence": f"{figures['kl_divergence']:.5f}",
             "same top token": f"{figures['top_token_agreement']:.1%}",
         }
@@ -78,7 +80,10 @@ def _vacant(out: Path) -> Path:
 def _new_folder(place: Path) -> Iterator[tuple[Path, Path]]:
     """A draft that becomes `place` once it is whole, and a folder for scratch files. Any failure removes both."""
     place.parent.mkdir(parents=True, exist_ok=True)
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Under nohup, SIGHUP stays ignored.
+    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         with tempfile.TemporaryDirectory(".partial", f"{place.name[:50]}.", place.parent) as scratch:
             draft = Path(scratch, "model")
@@ -90,7 +95,8 @@ def _new_folder(place: Path) -> Iterator[tuple[Path, Path]]:
                 kept = draft.rename(scratch.removesuffix(".partial"))
                 raise ValueError(f"cannot make {place} ({error.strerror}), so the model is in {kept}") from None
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager

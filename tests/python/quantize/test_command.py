@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 
 import plait
 from checkpoints import edit_json, edit_tensors, random_ids, write_model
+from mock_hub import NAME
 from plait.generate._quantize import job
-from processes import PLAIT, TIMEOUT, call_plait, error_line
+from processes import PLAIT, TIMEOUT, call_plait, error_line, run_plait
 from reference import Reference
 from vocabularies import write_byte_level
 
@@ -69,7 +70,13 @@ def test_the_result_has_the_bits_asked_for_and_opens_in_transformers(tmp_path, i
     assert plait.Generator(tmp_path / "out").tokenize(chat) == plait.Generator(model).tokenize(chat)
 
 
-FAMILIES = {"deepseek_v3": {"moe_intermediate_size": 37}, "phi3": {}, "gpt_neox": {}, "gemma3": {}, "qwen2_5_vl": {}}
+FAMILIES = {
+    "deepseek_v3": {"moe_intermediate_size": 37},
+    "phi3": {},
+    "gpt_neox": {},
+    "gemma3": {},
+    "qwen2_5_vl": {},
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -99,6 +106,24 @@ def test_a_text_gives_the_same_model_however_it_was_saved(tiny, tmp_path, text_f
         assert (tmp_path / "plain" / name).read_bytes() == (tmp_path / "other" / name).read_bytes()
 
 
+def test_an_untidy_fine_tune_from_the_hub(hub, folder, tmp_path):
+    edit_json(folder / "config.json", tie_word_embeddings=True)  # Yet it stores a head of its own.
+    edit_json(folder / "generation_config.json", stop_strings=["e"])
+    for name in ("LICENSE", "preprocessor_config.json", "notes.txt"):
+        (folder / name).write_text("{}")
+    process = run_plait("quantize", NAME, "--out", tmp_path / "out", "--json", env=hub.env)
+    assert json.loads(process.stdout)["calibration_tokens"] == 64 * 256
+    edit_json(tmp_path / "out/generation_config.json", stop_strings=None)
+    assert_transformers_agrees(tmp_path / "out")
+    expected = {each.name for each in folder.iterdir()} - {"notes.txt"}
+    assert {each.name for each in (tmp_path / "out").iterdir()} == expected
+
+
+def keep_only_the_head(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    edit_tensors(folder, lambda tensors: {name: each for name, each in tensors.items() if "embed" not in name})
+
+
 def spoil(folder):
     edit_tensors(folder, lambda tensors: {n: t / 0 if "1.mlp.up" in n else t for n, t in tensors.items()})
 
@@ -113,12 +138,14 @@ def spoil(folder):
         (None, ["--calibration", "absent.txt"], "absent.txt: No such file"),
         (None, ["--out", "."], "exists, and is not an empty folder"),
         (None, ["--out", "short.txt"], "exists, and is not an empty folder"),
-        (lambda folder: write_model(folder, "gpt2"), [], "transposed or stacked, as transformer.h.0.attn.c_attn"),
+        (lambda folder: write_model(folder, "gpt2"), [], "layers, such as transformer.h.0.attn.c_attn"),
         (lambda folder: write_model(folder, "t5"), [], "has an encoder, and transformers cannot open those"),
         (lambda folder: write_model(folder, "falcon"), [], "is a Falcon, and transformers cannot open those"),
         (lambda folder: edit_json(folder / "config.json", quantization_config={"quant_method": "awq"}), [], "already"),
         (lambda folder: edit_json(folder / "adapter_config.json"), [], "has an adapter; merge it"),
-        (spoil, ["--calibration", "text.txt"], "layers.1.mlp.up_proj.weight has weights that are not finite"),
+        (lambda folder: write_model(folder, "qwen3_moe"), [], "narrow layers, such as model.layers.0.mlp.experts.0."),
+        (keep_only_the_head, [], "the token embeddings are stored only as lm_head.weight"),
+        (spoil, ["--calibration", "text.txt"], "inputs of model.layers.1.mlp.down_proj.weight are not finite"),
     ],
 )
 def test_a_refusal_names_its_cause_and_leaves_nothing(folder, text_file, monkeypatch, change, flags, expected):
@@ -141,9 +168,10 @@ def test_a_folder_that_appears_meanwhile_costs_neither_model(tiny, tmp_path, mon
     assert_transformers_agrees(kept)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_nothing(tiny, tmp_path, number):
-    with subprocess.Popen([*PLAIT, "quantize", tiny, "--out", tmp_path / "out"], stderr=subprocess.PIPE) as process:
+    command = ["env", "--default-signal", *PLAIT, "quantize", tiny, "--out", tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         assert process.stderr.readline() == b"Sampling text...\n"
         process.send_signal(number)
         assert process.wait(TIMEOUT) == 128 + number

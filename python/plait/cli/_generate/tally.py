@@ -75,9 +75,9 @@ class Tally:
         # In other modes, a model that goes on with a text usually ends this way.
         if (short := self._cut).count and self._is_table:
             report(f"{counted(short.count, 'row')} ended at the length limit ({short}); --max-new-tokens raises it")
-        seconds = time.perf_counter() - self._started
+        seconds, unit = time.perf_counter() - self._started, "token" if self._tokens == 1 else "tokens"
         report(
-            f"{self._tokens} tokens in {seconds:.2f} s ({self._tokens / seconds:.1f} tokens/s); "
+            f"{self._tokens} {unit} in {seconds:.2f} s ({self._tokens / seconds:.1f} tokens/s); "
             f"{self._cut.amount} of {self._outputs} outputs cut by the length limit"
             + (f"; {self.failed} failed" if self.failed else "")
         )

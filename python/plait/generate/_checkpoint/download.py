@@ -1,5 +1,7 @@
 """Fetching a checkpoint from the Hugging Face Hub into its cache."""
 
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import constants, errors, get_repo_discussions, hf_hub_download, list_repo_commits, model_info
@@ -47,6 +49,13 @@ def download(name: str, revision: str, timeout: float, tag: str | None = None) -
         elif "/" not in file or file == TOOL_TEMPLATE:  # a shard's name comes from the model, and could lead anywhere
             record_absence(snapshot, file)
     return snapshot
+
+
+def download_matching(name: str, commit: str, patterns: Collection[str]) -> None:
+    """Fetch the files in a repository's top folder that match any pattern."""
+    for file in sorted(_list_files(name, commit, timeout=10)):
+        if "/" not in file and any(fnmatchcase(file, pattern) for pattern in patterns):
+            _fetch(name, file, commit)
 
 
 def _download_gguf(name: str, revision: str, tag: str | None, listing: set[str]) -> Path:

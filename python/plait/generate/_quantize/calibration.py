@@ -8,7 +8,7 @@ import numpy as np
 from plait import _native
 from plait.generate._perplexity import Window
 from plait.generate._quantize.hessian import Hessian
-from plait.generate._quantize.matrices import matrices_of
+from plait.generate._quantize.matrices import Multiply, matrices_of
 from plait.generate._quantize.tensor_files import Floats, StoredTensor
 
 
@@ -27,13 +27,13 @@ def find_hessians(
 
     def finish(index: int, products: Floats, tokens: int) -> None:
         if not np.isfinite(products.diagonal()).all():
-            raise ValueError(f"the inputs of {names[index][0]} are not finite, so the model cannot be calibrated")
+            raise ValueError(f"the inputs of {names[index][0]} are not finite, so the weights before it may be damaged")
         file = scratch / f"{index}.npz"
         Hessian.of(products, tokens).save(file)
         found.update(dict.fromkeys(names[index], file))
         show(len(found), len(layers))
 
-    def watch(index: int, x: Floats, _out: Floats, multiply: Callable[[None], None]) -> None:
+    def watch(index: int, x: Floats, _out: Floats, multiply: Multiply) -> None:
         for earlier in sums.keys() - {index}:
             finish(earlier, *sums.pop(earlier))
         if index in sums:

@@ -40,7 +40,7 @@ def _pack(levels: Levels, scheme: Scheme) -> NDArray[np.uint8]:
     fields = np.pad(levels.view(np.uint8) + np.uint8(-scheme.lowest), ((0, 0), (0, -inputs % 32))).reshape(-1, 8)
     # Eight fields fill whole bytes.
     joined = fields.astype("<u8") @ (np.uint64(1) << np.arange(8, dtype="<u8") * np.uint64(scheme.bits))
-    stream = joined.view(np.uint8).reshape(-1, 8)[:, : scheme.bits].reshape(rows, -1)
+    stream: NDArray[np.uint8] = joined.view(np.uint8).reshape(-1, 8)[:, : scheme.bits].reshape(rows, -1)
     return stream[:, : 4 * -(-inputs * scheme.bits // 32)]
 
 

@@ -60,7 +60,8 @@ class Hessian:
     @property
     def importance(self) -> Floats:
         """The cost of each input's squared rounding error, in the inputs' own order."""
-        return np.square(self.roots * self.triangle.diagonal())[self.order.argsort()]
+        costs: Floats = np.square(self.roots * self.triangle.diagonal())
+        return costs[self.order.argsort()]
 
 
 def _cholesky_in_place(matrix: Floats) -> Floats:

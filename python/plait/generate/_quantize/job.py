@@ -17,11 +17,13 @@ from plait.generate._checkpoint.locate import locate
 from plait.generate._perplexity import Cutter, Predictor, Scores, Window, spread
 from plait.generate._quantize.allocation import allocate, fewest_bits
 from plait.generate._quantize.calibration import find_hessians
-from plait.generate._quantize.matrices import USE_INT4, find_contents, matrices_of
+from plait.generate._quantize.compressed_tensors import quantization_config
+from plait.generate._quantize.matrices import USE_INT4, Multiply, find_contents, matrices_of
+from plait.generate._quantize.other_files import find_other_files, write_other_files
 from plait.generate._quantize.sampling import sample_texts
 from plait.generate._quantize.sensitivity import measure_divergences
 from plait.generate._quantize.tensor_files import stored_tensors
-from plait.generate._quantize.writing import write_checkpoint
+from plait.generate._quantize.writing import write_weights
 
 Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
 
@@ -35,8 +37,7 @@ class Outcome:
     mean_bits: float
     weights_by_bits: Counter[int]
     calibration_tokens: int
-    scores: Scores
-    """Beside the original, on tokens that played no other part."""
+    held_out: list[Window]
 
 
 class Job:
@@ -48,13 +49,13 @@ class Job:
         if probe.info.max_source_positions or probe.info.family == "falcon":
             kind = "has an encoder" if probe.info.max_source_positions else "is a Falcon"
             raise ValueError(f"{model} {kind}, and transformers cannot open those quantised. {USE_INT4}")
-        self._tensors = stored_tensors(self._source)
-        self._contents = find_contents(matrices_of(probe), self._tensors)
+        self._contents = find_contents(matrices_of(probe), stored_tensors(self._source))
         if bits < (least := fewest_bits(self._contents.units)):
             raise ValueError(f"--bits must be at least {math.ceil(100 * least) / 100} for this model, got {bits:g}")
         self._length = min(_WINDOW, probe.info.max_positions)
         self._cutter = Cutter(model, self._source, has_encoder=False)
         self._windows = None if text is None else self._cut(text)
+        self._other_files = find_other_files(model, self._source)
 
     def run(self, out: Path, scratch: Path, progress: Progress) -> Outcome:
         """Fills the folder `out`."""
@@ -65,21 +66,35 @@ class Job:
         held_out, seen = windows[1::stride], [each for index, each in enumerate(windows) if index % stride != 1]
 
         with progress("Calibrating") as show:
-            hessians = find_hessians(self._open("int8"), seen, self._contents.layers, scratch, show)
+            hessians = find_hessians(self._open("int8"), seen, self._contents.linear_weights, scratch, show)
         with progress("Measuring sensitivity") as show:
             divergences = measure_divergences(self._source, held_out, units, hessians, show)
         schemes = allocate(divergences, self._bits)
         with progress("Rounding") as show:
-            layers = {name: (schemes[unit], hessians[name]) for unit in units for name in unit.tensors}
-            write_checkpoint(self._source, out, self._contents, layers, show)
-        with progress("Comparing") as show:
-            scores = self._compare(out, held_out, show)
+            config = quantization_config(write_weights(out, self._contents, schemes, hessians, show))
+        write_other_files(self._source, self._other_files, out, config, is_tied=self._contents.tied_head is not None)
 
         weights: Counter[int] = Counter()
         for unit, scheme in schemes.items():
             weights[scheme.bits] += unit.weights
         mean_bits = sum(unit.stored_bits(scheme) for unit, scheme in schemes.items()) / weights.total()
-        return Outcome(mean_bits, weights, sum(len(window.tokens) for window in seen), scores)
+        return Outcome(mean_bits, weights, sum(len(window.tokens) for window in seen), held_out)
+
+    def compare(self, out: Path, windows: Sequence[Window], show: Callable[[int, int], None]) -> Scores:
+        """The finished model beside the original."""
+        original = self._open("auto")
+        steps, counts = len(original.matrices), [len(tokens) - first for tokens, first in windows]
+        expected = np.empty((sum(counts), original.info.vocab_size), np.float32)
+
+        def watch(index: int, _x: object, _out: object, multiply: Multiply) -> None:
+            show(index, steps)
+            multiply(None)
+
+        original.run(windows, expected, watch)
+        scores, quantised = Scores(), Predictor(out)
+        for window, own in zip(windows, np.split(expected, np.cumsum(counts)[:-1]), strict=True):
+            scores.add(window, quantised.logits(window), own)
+        return scores
 
     def _open(self, weight_dtype: str) -> _native.Probe:
         return _native.Probe(
@@ -89,14 +104,15 @@ class Job:
     def _cut(self, text: str) -> list[Window]:
         wanted = _CALIBRATION_WINDOWS + _HELD_OUT_WINDOWS
         windows = self._cutter.windows(text, self._length)
-        if len(windows) < 2:
-            raise ValueError(f"the calibration text is too short: it needs more than {self._length + 1} tokens")
-        if 2 * len(windows) < wanted:
+        tokens = sum(len(window.tokens) for window in windows)
+        if tokens < 2 * self._length:
+            raise ValueError(f"the calibration text is too short: it has {tokens} tokens, and needs {2 * self._length}")
+        if tokens < wanted * self._length:
             warnings.warn(
-                f"the calibration text has only about {len(windows) * self._length:,} tokens; "
-                f"{wanted * self._length:,} would give a closer model",
+                f"the calibration text has only {tokens:,} tokens; {wanted * self._length:,} would give a closer model",
                 stacklevel=1,
             )
+        windows = windows[: tokens // self._length]  # A shorter last one could end up as all that is held out.
         return spread(windows, wanted)
 
     def _sample(self, progress: Progress) -> list[Window]:
@@ -107,29 +123,14 @@ class Job:
 
     def _require_room(self, scratch: Path) -> None:
         """For the Hessians, at a byte for each entry, and for the new weights."""
-        layers = self._contents.layers
+        layers = self._contents.linear_weights
         shapes = (each.layout.shape for each in layers.values())
         needed = sum(inputs * inputs + rows * inputs * self._bits / 8 for rows, inputs in shapes)
-        needed += sum(tensor.layout.bytes for name, tensor in self._tensors.items() if name not in layers)
+        needed += sum(tensor.layout.bytes for name, tensor in self._contents.tensors.items() if name not in layers)
         if (free := shutil.disk_usage(scratch).free) < needed:
             raise ValueError(
                 f"quantising needs up to {needed / 1e9:.1f} GB in {scratch.parent}, which has {free / 1e9:.1f} GB free"
             )
-
-    def _compare(self, out: Path, windows: Sequence[Window], show: Callable[[int, int], None]) -> Scores:
-        original = self._open("auto")
-        steps, counts = len(original.matrices), [len(tokens) - first for tokens, first in windows]
-        expected = np.empty((sum(counts), original.info.vocab_size), np.float32)
-
-        def watch(index: int, _x: object, _out: object, multiply: Callable[[None], None]) -> None:
-            show(index, steps)
-            multiply(None)
-
-        original.run(windows, expected, watch)
-        scores, quantised = Scores(), Predictor(out)
-        for window, own in zip(windows, np.split(expected, np.cumsum(counts)[:-1]), strict=True):
-            scores.add(window, quantised.logits(window), own)
-        return scores
 
 
 def _find_original(model: str, revision: str | None) -> Path:

@@ -3,17 +3,20 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from plait import _native
 from plait.generate._quantize.rounding import Scheme
-from plait.generate._quantize.tensor_files import StoredTensor
+from plait.generate._quantize.tensor_files import Floats, StoredTensor
 
 EXPERT = re.compile(r"\.experts\.\d+\.")
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 USE_INT4 = "To quantise it while it loads, give --weight-dtype int4 to the command that runs it"
+
+Multiply = Callable[[Floats | None], None]
+"""Runs the matmul that a probe has stopped at, with any noise added to its sums."""
 
 _BITS = (2, 3, 4, 5, 6, 8)  # In memory, 7 would take 8.
 _GROUPS = (128, 64, 32)
@@ -65,14 +68,15 @@ def groups_dividing(inputs: int) -> list[int | None]:
 
 @dataclass(frozen=True)
 class Contents:
+    tensors: Mapping[str, StoredTensor]
     units: list[Unit]
     embedding: str
     """The token embeddings' tensor."""
-    is_tied: bool
-    """Whether the head is that tensor too."""
+    tied_head: str | None
+    """The head's name, if it is that tensor too."""
 
     @property
-    def layers(self) -> dict[str, StoredTensor]:
+    def linear_weights(self) -> dict[str, StoredTensor]:
         return {name: tensor for unit in self.units for name, tensor in unit.tensors.items()}
 
 
@@ -83,26 +87,31 @@ def find_contents(matrices: list[Matrix], tensors: Mapping[str, StoredTensor]) -
         for name in matrix.names:
             uses[name].append(matrix)
     tables = [name for name, (first, *_) in uses.items() if first.role == "vocabulary"]
-    heads = [name for name in tables if HEAD.search(name) and name != tables[0]]
-    layers = [name for name, (first, *_) in uses.items() if first.role == "layer"]
+    embedding, heads = tables[0], list(filter(HEAD.search, tables))
+    if embedding in heads:
+        raise ValueError(f"the token embeddings are stored only as {embedding}; save the model with save_pretrained")
+    in_layers = [name for name, (first, *_) in uses.items() if first.role == "layer"]
 
     def is_linear(name: str) -> bool:
         (_, inputs, *more), (matrix, *others) = tensors[name].layout.shape, uses[name]
         return not (more or others or matrix.is_transposed) and inputs >= _FEWEST_INPUTS
 
-    def size(names: list[str]) -> int:
+    def size(*names: str) -> int:
         return sum(math.prod(tensors[name].layout.shape) for name in names)
-
-    if 2 * size(list(filter(is_linear, layers))) < size(layers):
-        example = max((name for name in layers if not is_linear(name)), key=lambda name: size([name]))
-        raise ValueError(
-            f"most of the weights are transposed or stacked, as {example} is, and compressed-tensors cannot hold "
-            f"those. {USE_INT4}"
-        )
 
     # The engine needs one scheme for a gate and its partner, and transformers needs one for all experts.
     shared: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    for name in filter(is_linear, layers + heads):
+    for name in in_layers + heads:
         key = "experts" if EXPERT.search(name) else uses[name][0].names[0] if uses[name][0].is_gated else name
         shared[key][name] = tensors[name]
-    return Contents(list(map(Unit, shared.values())), tables[0], is_tied=not heads)
+    left = [name for own in shared.values() if not all(map(is_linear, own)) for name in own]
+    # Where other layers are quantised, transformers cannot open separate experts that are not.
+    if 2 * size(*left) > size(*in_layers) or any(map(EXPERT.search, left)):
+        example = max((name for name in left if not is_linear(name)), key=size)
+        raise ValueError(
+            f"too many of the weights are in transposed, stacked or very narrow layers, such as {example}, "
+            f"which compressed-tensors cannot hold. {USE_INT4}"
+        )
+    usual_head = "language_model.lm_head.weight" if embedding.startswith("language_model.") else "lm_head.weight"
+    tied_head = None if heads else next(filter(HEAD.search, tensors), usual_head)
+    return Contents(tensors, [Unit(own) for own in shared.values() if all(map(is_linear, own))], embedding, tied_head)

@@ -17,6 +17,8 @@ _PLAIN_SAMPLING: Options = {
     "top_p": 1,
     "min_p": 0,
     "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "stop_strings": [],
     "num_beams": 1,
     "num_return_sequences": 1,
     "eos_token_id": [],
@@ -44,8 +46,8 @@ def sample_texts(
                 # Low ids are the common tokens.
                 prompts.append([*start, int(generator.info.vocab_size * choose.random() ** 3)])
         requests = [
-            generator.submit(prompt, max_new_tokens=length - len(prompt), seed=len(texts) + index, **_PLAIN_SAMPLING)
-            for index, prompt in enumerate(prompts)
+            generator.submit(prompt, **(_PLAIN_SAMPLING | {"max_new_tokens": length - len(prompt), "seed": seed}))
+            for seed, prompt in enumerate(prompts, len(texts))
         ]
         for prompt, request in zip(prompts, requests, strict=True):
             texts.append(prompt + list(request.result().tokens))

@@ -2,7 +2,7 @@
 
 The model that is disturbed has int4 weights, so that it fits wherever the result will. It rounds its activations, and
 the least disturbance changes that rounding in all later layers. So the errors are amplified to stand out, and the
-divergence that faint errors cause is taken off.
+divergence that negligible errors cause, the floor, is taken off.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -14,16 +14,14 @@ import numpy as np
 from plait import _native
 from plait.generate._perplexity import Window, log_softmax, spread
 from plait.generate._quantize.hessian import Hessian
-from plait.generate._quantize.matrices import Unit, matrices_of
+from plait.generate._quantize.matrices import Multiply, Unit, matrices_of
 from plait.generate._quantize.rounding import RoundedRows, Scheme, round_tensor, search_scales
 from plait.generate._quantize.tensor_files import Floats
 
-Multiply = Callable[[Floats | None], None]
-
 _TRIED_BITS = 4
 # The factors on those errors.
-_LOUD, _FAINT = 5.0, 0.1
-_FAINT_TRIALS = 6
+_AMPLIFIED, _NEGLIGIBLE = 5.0, 0.1
+_FLOOR_TRIALS = 6
 _LARGEST_DIVERGENCE = 0.1  # Beyond this, divergence no longer goes with variance, so the factor is lowered.
 _WINDOWS, _TOKENS = 4, 96
 _SAMPLED_TENSORS, _SAMPLED_ROWS = 16, 32
@@ -43,21 +41,21 @@ def measure_divergences(
     """
     show(0, len(units))
     disturber = _Disturber(folder, spread(windows, _WINDOWS))
-    faint_trials = sorted({*np.linspace(0, len(units) - 1, _FAINT_TRIALS).astype(int)})
-    factors, loud, faint = np.full(len(units), _LOUD), np.empty(len(units)), []
+    floor_trials = sorted({*np.linspace(0, len(units) - 1, _FLOOR_TRIALS).astype(int)})
+    factors, found, at_floor = np.full(len(units), _AMPLIFIED), np.empty(len(units)), []
     for index, unit in enumerate(units):
         errors = _rounding_errors(unit, hessians)
-        loud[index] = disturber.divergence(unit.tensors, errors, _LOUD)
-        while loud[index] > _LARGEST_DIVERGENCE and factors[index] > 1:
+        found[index] = disturber.divergence(unit.tensors, errors, _AMPLIFIED)
+        while found[index] > _LARGEST_DIVERGENCE and factors[index] > 1:
             factors[index] = max(factors[index] / 2, 1)
-            loud[index] = disturber.divergence(unit.tensors, errors, float(factors[index]))
-        if index in faint_trials:
-            faint.append(disturber.divergence(unit.tensors, errors, _FAINT))
+            found[index] = disturber.divergence(unit.tensors, errors, float(factors[index]))
+        if index in floor_trials:
+            at_floor.append(disturber.divergence(unit.tensors, errors, _NEGLIGIBLE))
         show(index + 1, len(units))
 
     # Units are in the order of the layers, along which the floor falls smoothly. No unit counts as harmless.
-    floors = np.interp(range(len(units)), faint_trials, faint)
-    measured = np.maximum(loud - floors, np.abs(loud) / 20) / factors**2
+    floors = np.interp(range(len(units)), floor_trials, at_floor)
+    measured = np.maximum(found - floors, np.abs(found) / 20) / factors**2
     return {
         unit: {scheme: float(divergence) * ratio for scheme, ratio in _relative_variances(unit).items()}
         for unit, divergence in zip(units, measured, strict=True)

@@ -1,8 +1,5 @@
-"""Rounds the weights, and writes the new checkpoint's files."""
+"""Rounds the weights, and writes them with the tensors that stay as they are."""
 
-import json
-import os
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import lru_cache
@@ -10,39 +7,30 @@ from pathlib import Path
 
 import numpy as np
 
-from plait.generate._checkpoint.files import TEMPLATE_FOLDER, read_json
-from plait.generate._quantize.compressed_tensors import Storage, quantization_config
+from plait.generate._quantize.compressed_tensors import Storage
 from plait.generate._quantize.hessian import Hessian
-from plait.generate._quantize.matrices import HEAD, Contents, groups_dividing
+from plait.generate._quantize.matrices import Contents, Unit, groups_dividing
 from plait.generate._quantize.rounding import Scheme, round_tensor
-from plait.generate._quantize.tensor_files import TensorWriter, float_bytes, stored_tensors
-
-_KEPT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.spm", "LICENSE*", "NOTICE*", f"{TEMPLATE_FOLDER}/*.jinja")
+from plait.generate._quantize.tensor_files import TensorWriter, float_bytes
 
 
-def write_checkpoint(
-    source: Path,
+def write_weights(
     out: Path,
     contents: Contents,
-    layers: Mapping[str, tuple[Scheme, Path]],
+    schemes: Mapping[Unit, Scheme],
+    hessians: Mapping[str, Path],
     show: Callable[[int, int], None],
-) -> None:
-    """`layers` has each linear layer's scheme, and the file of its Hessian."""
-    tensors = stored_tensors(source)
-    storages = {name: Storage(scheme, is_packed=True) for name, (scheme, _) in layers.items()}
-    embedding, tied_head = contents.embedding, None
+) -> dict[str, Storage]:
+    """Returns how each quantised weight is stored."""
+    tensors, embedding, tied_head = contents.tensors, contents.embedding, contents.tied_head
+    storages = {name: Storage(scheme, is_packed=True) for unit, scheme in schemes.items() for name in unit.tensors}
     storages[embedding] = Storage(Scheme(8, groups_dividing(tensors[embedding].layout.shape[1])[0]), is_packed=False)
-    if contents.is_tied:
-        # transformers ties a head's levels to the embeddings', but not its scales.
-        stored = (name for name in tensors if HEAD.search(name) and name != embedding)
-        tied_head = next(stored, "language_model." * embedding.startswith("language_model.") + "lm_head.weight")
-        tensors.pop(tied_head, None)
 
-    copied = {name: tensor for name, tensor in tensors.items() if name not in storages}
+    copied = {name: tensor for name, tensor in tensors.items() if name not in storages and name != tied_head}
     layouts = {name: tensor.layout for name, tensor in copied.items()}
     for name, storage in storages.items():
         layouts |= {name + ending: each for ending, each in storage.layouts(tensors[name].layout).items()}
-    if tied_head:
+    if tied_head:  # transformers ties a head's levels to the embeddings', but not its scales.
         layouts[f"{tied_head}_scale"] = layouts[f"{embedding}_scale"]
 
     load_hessian = lru_cache(maxsize=1)(Hessian.load)  # Layers with the same input come one after another.
@@ -50,9 +38,9 @@ def write_checkpoint(
     with closing(TensorWriter(out / "model.safetensors", layouts)) as writer:
         for name, storage in storages.items():
             show(done, total)
-            hessian = load_hessian(layers[name][1]) if name in layers else None
+            hessian = load_hessian(hessians[name]) if name in hessians else None
             for _, levels, scales in round_tensor(tensors[name], storage.scheme, hessian):
-                writer.append(name + "_packed" * storage.is_packed, storage.encode(levels))
+                writer.append(f"{name}_packed" if storage.is_packed else name, storage.encode(levels))
                 for owner in (name, tied_head) if name == embedding and tied_head else (name,):
                     writer.append(f"{owner}_scale", float_bytes(scales, tensors[name].layout.dtype))
             if storage.is_packed:
@@ -61,23 +49,4 @@ def write_checkpoint(
         for name, tensor in copied.items():
             for piece in tensor.pieces():
                 writer.append(name, piece)
-
-    if tied_head:
-        storages[tied_head] = storages[embedding]
-    _write_other_files(source, out, {"quantization_config": quantization_config(storages)})
-
-
-def _write_other_files(source: Path, out: Path, settings: Mapping[str, object]) -> None:
-    for file in {file for pattern in _KEPT_FILES for file in source.glob(pattern) if file.is_file()}:
-        if not file.name.endswith(".index.json"):
-            copy = out / file.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-    config = read_json(source / "config.json") | dict(settings)
-    (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    for path in (*out.rglob("*"), out):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    return storages | {tied_head: storages[embedding]} if tied_head else storages

@@ -128,7 +128,7 @@ class HeaderParser {
       const auto size = next<int64_t>();
       // No type spends less than a bit on a value.
       check(1 <= size && size <= 8 * file_->size() / tensor.values, "tensor ", name, " cannot have an axis of ", size,
-            " in a file of ", file_->size(), " bytes");
+            " in a file of ", file_->size(), " bytes, so the file is cut short or damaged");
       tensor.values *= size;
       tensor.shape.insert(tensor.shape.begin(), size);
     }
