@@ -109,7 +109,7 @@ def test_a_text_gives_the_same_model_however_it_was_saved(tiny, tmp_path, text_f
 def test_an_untidy_fine_tune_from_the_hub(hub, folder, tmp_path):
     edit_json(folder / "config.json", tie_word_embeddings=True)  # Yet it stores a head of its own.
     edit_json(folder / "generation_config.json", stop_strings=["e"])
-    for name in ("LICENSE", "preprocessor_config.json", "notes.txt"):
+    for name in ("LICENSE.txt", "preprocessor_config.json", "notes.txt"):
         (folder / name).write_text("{}")
     process = run_plait("quantize", NAME, "--out", tmp_path / "out", "--json", env=hub.env)
     assert json.loads(process.stdout)["calibration_tokens"] == 64 * 256

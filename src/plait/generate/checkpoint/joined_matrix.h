@@ -40,8 +40,7 @@ struct JoinedMatrix {
   /// Fills a matrix of any format. If it is gated, the first half of the outputs is the gate.
   void pack(const Backend& backend, const TensorSource& source, const PackedMatrix& matrix,
             PackingMemory& staging) const;
-
- private:
+  /// The same, for a matrix in `block_format()`.
   void pack_blocks(const Backend& backend, const PackedMatrix& matrix) const;
 };
 
