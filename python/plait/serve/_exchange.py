@@ -116,6 +116,8 @@ class Exchange(Response):
                 if text := await self._service.in_thread(partial("".join, texts)) if is_large else "".join(texts):
                     self._has_written = True
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                # While the engine keeps ahead, nothing else here suspends, so no other client or departure is seen.
+                await asyncio.sleep(0)
             text = writer.end()
         except Exception as error:
             text = writer.fail(as_api_error(error))
