@@ -2,6 +2,4 @@
 # Adds llama.cpp's quantiser and benchmark to the build that the server's benchmark makes.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-bash "$root/bench/serve/setup.sh"
-PATH=$root/.venv/bin:$PATH cmake --build "$root/build/bench/serve/llama.cpp" --target llama-bench llama-quantize \
-    --parallel "$(nproc)"
+bash "$root/bench/serve/setup.sh" llama-bench llama-quantize

@@ -5,7 +5,6 @@ import re
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
@@ -95,11 +94,12 @@ def test_the_table_of_families_is_the_registry():
     assert sorted(listed) == _native.system_info()["families"]
 
 
-def test_the_chart_has_the_figures_of_its_table():
-    rows = re.findall(r"^\| (.+) \|$", prose(ROOT / "docs/performance.md").replace("**", ""), re.MULTILINE)[:4]
-    _, *columns = zip(*(row.split(" | ") for row in rows), strict=True)
-    _, *bars = ElementTree.parse(ROOT / "docs/speed.svg").findall("{*}g")
-    assert [tuple(text.text for text in bar.findall("{*}text")) for bar in bars] == columns
+def test_the_charts_and_their_table_are_those_of_the_stored_run(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from bench.quantised.report import published
+
+    files = published()
+    assert files == {path: path.read_text() for path in files}
 
 
 def test_the_excerpts_in_the_walk_throughs_are_from_the_sources():
