@@ -68,9 +68,9 @@ def _scatters(results: Results) -> Iterator[str]:
         yield _text(left, 26, f"● {name}", f'fill="{_colour(name)}"')
     for tick in _KL_TICKS:
         yield _text(54, _height(tick) + 4, f"{tick:g}", 'text-anchor="end" font-size="12"')
-    yield from _scatter(results, "bytes", 64, range(800_000_000, 2_000_000_001, 400_000_000))
+    yield from _scatter(results, "bytes", 64, range(500_000_000, 2_000_000_001, 500_000_000))
     fastest = max(_value(own, "decode") for own in results.values())
-    yield from _scatter(results, "decode", 500, range(10, 10 * math.ceil(fastest / 10 + 0.5) + 1, 10))
+    yield from _scatter(results, "decode", 500, range(0, 10 * math.ceil(fastest / 10 + 0.5) + 1, 10))
 
 
 def _scatter(results: Results, key: str, left: int, ticks: range) -> Iterator[str]:
@@ -88,14 +88,17 @@ def _scatter(results: Results, key: str, left: int, ticks: range) -> Iterator[st
     for name, own in sorted(results.items(), key=lambda item: -item[1]["kl_divergence"]):
         x, y = place(_value(own, key)), _height(own["kl_divergence"])
         yield f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="{_colour(name)}"/>'
-        # A label goes below any that it would cover.
-        line = max([y, *(other_y + 12 for other_x, other_y in labels if abs(other_x - x) < 70)])
-        labels.append((x, line))
-        yield _text(x + 8, line + 4, name.split(" ", 1)[1], f'font-size="11" fill="{_colour(name)}"')
+        # The two sides' labels point away from each other, and each goes below any that it would cover.
+        anchor, shift = ("start", 1) if name.startswith("Plait") else ("end", -1)
+        middle = x + 40 * shift
+        line = max([y, *(other_y + 12 for other_x, other_y in labels if abs(other_x - middle) < 50)])
+        labels.append((middle, line))
+        style = f'font-size="11" text-anchor="{anchor}" fill="{_colour(name)}"'
+        yield _text(x + 8 * shift, line + 4, name.split(" ", 1)[1], style)
 
 
 def _height(divergence: float) -> float:
-    return 390 - 150 * math.log10(divergence / _KL_TICKS[0])
+    return 390 - 165 * math.log10(divergence / _KL_TICKS[0])
 
 
 def _colour(name: str) -> str:
