@@ -94,7 +94,8 @@ void load(Generator* place, const std::filesystem::path& folder, const std::stri
           const std::string& kv_dtype, std::optional<int64_t> kv_memory, const std::string& device,
           std::optional<int64_t> threads, int64_t max_batch_size, int64_t prefill_chunk, comm::Communicator* comm,
           nb::handle on_progress, bool keep_prefixes, std::optional<double> max_pause,
-          const std::optional<std::string>& adapter, const std::vector<std::pair<std::string, std::string>>& adapters) {
+          const std::optional<std::string>& adapter, const std::vector<std::pair<std::string, std::string>>& adapters,
+          const std::optional<std::string>& draft_model, bool drafts_with_mtp) {
   with_progress(on_progress, [&](const auto& report) {
     new (place) Generator(folder, {.weight_dtype = parse_dtype("weight_dtype", weight_dtype),
                                    .kv_dtype = parse_dtype("kv_dtype", kv_dtype),
@@ -108,7 +109,9 @@ void load(Generator* place, const std::filesystem::path& folder, const std::stri
                                    .keep_prefixes = keep_prefixes,
                                    .max_pause = max_pause,
                                    .adapter = adapter,
-                                   .adapters = {adapters.begin(), adapters.end()}});
+                                   .adapters = {adapters.begin(), adapters.end()},
+                                   .draft_model = draft_model,
+                                   .drafts_with_mtp = drafts_with_mtp});
   });
 }
 
@@ -271,7 +274,8 @@ void bind_generate(nb::module_& module) {
   nb::class_<Generator>(module, "Generator")
       .def("__init__", load, "folder"_a, nb::kw_only(), "weight_dtype"_a, "kv_dtype"_a, "kv_memory"_a.none(),
            "device"_a, "threads"_a.none(), "max_batch_size"_a, "prefill_chunk"_a, "comm"_a.none(),
-           "on_progress"_a.none(), "keep_prefixes"_a, "max_pause"_a.none(), "adapter"_a.none(), "adapters"_a)
+           "on_progress"_a.none(), "keep_prefixes"_a, "max_pause"_a.none(), "adapter"_a.none(), "adapters"_a,
+           "draft_model"_a.none(), "drafts_with_mtp"_a)
       .def_prop_ro("scalar_defaults", scalar_defaults)
       .def("check_health", &Generator::check_health)
       .def_prop_ro("info", &Generator::info, nb::rv_policy::copy)

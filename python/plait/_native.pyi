@@ -171,6 +171,8 @@ class Generator:
         max_pause: float | None,
         adapter: str | None,
         adapters: list[tuple[str, str]],
+        draft_model: str | None,
+        drafts_with_mtp: bool,
     ) -> None: ...
     @property
     def info(self) -> ModelInfo: ...

@@ -57,6 +57,14 @@ add_library(plait_portable OBJECT
   generate/engine/scheduler.cpp
   generate/engine/scheduler_admission.cpp
   generate/engine/scheduler_failures.cpp
+  generate/engine/speculation/draft_model.cpp
+  generate/engine/speculation/drafter.cpp
+  generate/engine/speculation/guess_plan.cpp
+  generate/engine/speculation/load_drafter.cpp
+  generate/engine/speculation/mtp_head.cpp
+  generate/engine/speculation/prompt_lookup.cpp
+  generate/engine/speculation/speculator.cpp
+  generate/engine/speculation/step_costs.cpp
   generate/engine/step_broadcast.cpp
   generate/engine/step_masks.cpp
   generate/engine/step_uploader.cpp
@@ -70,7 +78,6 @@ add_library(plait_portable OBJECT
   generate/search/option_checks.cpp
   generate/search/option_names.cpp
   generate/search/option_use.cpp
-  generate/search/prompt_lookup.cpp
   generate/search/score_editor.cpp
   generate/search/search.cpp
   generate/search/settings.cpp

@@ -31,6 +31,7 @@ add_executable(plait_tests
   row_kernels_test.cpp
   search_test.cpp
   select_tokens_test.cpp
+  speculation_test.cpp
   support/kernel_test.cpp
   support/mirror.cpp
   support/tiny_model.cpp
@@ -77,4 +78,6 @@ if(PLAIT_PYTHON AND PLAIT_LIBRARY)
     add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${name}.cpp)
     target_link_libraries(${name} PRIVATE plait)
   endforeach()
+  add_executable(mtp_logits mtp_logits.cpp)
+  plait_link_objects(mtp_logits)
 endif()

@@ -24,6 +24,10 @@ def flag_of(option: str) -> str:
 
 Revision = Annotated[str | None, flag(_PANEL, "NAME", "The branch, tag or commit on the Hub.")]
 Adapter = Annotated[list[str] | None, flag(_PANEL, "PATH", "A LoRA adapter to merge: a folder or a Hub name.")]
+DraftModel = Annotated[
+    str | None,
+    flag(_PANEL, "MODEL", "A smaller model whose guesses speed decoding up, or mtp for the model's own head."),
+]
 WeightDtype = Annotated[str, flag(_PANEL, "TYPE", "auto (as stored), f32, bf16, f16, int8 or int4.")]
 KvDtype = Annotated[str, flag(_PANEL, "TYPE", "auto, f32, bf16, f16 or int8.")]
 KvMemory = Annotated[str | None, flag(_PANEL, "SIZE", "The KV cache's budget, such as 2GiB.")]

@@ -10,6 +10,7 @@ from plait.cli._ranks import ranks_of_command
 from plait.cli._terminal import progress_bar
 from plait.generate import Generator
 from plait.generate._checkpoint.locate import Located, locate
+from plait.generate._draft import locate_draft
 
 _GENERATOR_FLAGS = ("weight_dtype", "kv_dtype", "kv_memory", "device", "threads", "max_batch_size", "prefill_chunk")
 
@@ -52,7 +53,11 @@ class Loader:
 
     def load(self) -> Generator:
         folder, adapter = self.located
+        draft = self._flags.get("draft_model")
+        draft = locate_draft(draft) or draft  # A download shows its own progress.
         with progress_bar("Loading") as show:
-            generator = Generator(folder, adapter=adapter, comm=self._comm, on_progress=show, **self._settings)
+            generator = Generator(
+                folder, adapter=adapter, draft_model=draft, comm=self._comm, on_progress=show, **self._settings
+            )
         generator._in_lockstep = False  # Other ranks only follow, so input may come at any time.
         return generator

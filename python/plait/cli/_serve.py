@@ -31,6 +31,7 @@ def serve(
     ] = None,
     revision: _flags.Revision = None,
     adapter: _flags.Adapter = None,
+    draft_model: _flags.DraftModel = None,
     weight_dtype: _flags.WeightDtype = "auto",
     kv_dtype: _flags.KvDtype = "auto",
     kv_memory: _flags.KvMemory = None,

@@ -13,6 +13,7 @@ from plait.comm import Communicator
 from plait.comm._failing import failing_together
 from plait.generate._checkpoint.files import ADAPTER, ADAPTER_WEIGHTS
 from plait.generate._checkpoint.locate import chat_template_of, locate, locate_adapter
+from plait.generate._draft import MTP, check_same_tokens, locate_draft
 from plait.generate._options import Options
 from plait.generate._pipeline import Pipeline
 from plait.generate._prompts import Prompt, as_ids, as_prompts
@@ -45,6 +46,8 @@ class Generator:
             about this long, or as long as six decoding steps if that is more.
         adapter: A LoRA adapter, by its Hub name or folder, to merge into the weights.
         adapters: Adapters to run side by side, under the names that a call's `adapter` option chooses from.
+        draft_model: A smaller model with the same tokenizer, named as `model` is, or "mtp" for the checkpoint's own
+            head for multi-token prediction. Its guesses speed decoding up, and never change a result.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Generator:
         max_pause: float | None = None,
         adapter: str | os.PathLike[str] | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        draft_model: str | os.PathLike[str] | None = None,
     ) -> None:
         with failing_together(comm):
             kv_bytes = None if kv_memory is None else parse_size(kv_memory, "kv_memory")
@@ -82,6 +86,8 @@ class Generator:
                     )
             # Parsing a tokenizer takes much scratch memory, which should be gone before the weights arrive.
             vocabularies = load_vocabularies(located.tokenizer)
+            if draft := locate_draft(draft_model):
+                check_same_tokens(draft, vocabularies)
             self._spelling = Spelling(vocabularies) if vocabularies else None
             self._engine = _native.Generator(
                 str(located.folder),
@@ -98,6 +104,8 @@ class Generator:
                 max_pause=max_pause,
                 adapter=None if located.adapter is None else str(located.adapter),
                 adapters=[(name, str(folder)) for name, folder in side_by_side.items()],
+                draft_model=None if draft is None else str(draft),
+                drafts_with_mtp=draft_model == MTP,
             )
         if comm is not None:
             close_when_dropped(self, self._engine.close)

@@ -61,6 +61,7 @@ class Options(TypedDict, total=False):
     early_stopping: bool | Literal["never"] | None
 
     prompt_lookup_num_tokens: int | None
+    num_assistant_tokens: int | None
 
     decoder_start_token_id: int | None
     bos_token_id: int | None

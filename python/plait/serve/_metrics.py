@@ -47,6 +47,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily("plait_kv_budget_bytes", "The KV cache's budget.", self._model.info.kv_memory)
         yield CounterMetricFamily("plait_reused_tokens", "Tokens found in the prefix cache.", stats.reused_tokens)
         yield CounterMetricFamily("plait_computed_tokens", "Tokens run through the model.", stats.computed_tokens)
+        yield CounterMetricFamily("plait_guessed_tokens", "Guesses that steps verified.", stats.guessed_tokens)
+        yield CounterMetricFamily("plait_accepted_tokens", "Guesses that were right.", stats.accepted_tokens)
         yield CounterMetricFamily("plait_preemptions", "Sequences set aside for lack of KV cache.", stats.preemptions)
 
     def text(self) -> bytes:

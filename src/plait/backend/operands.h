@@ -17,7 +17,8 @@
 
 namespace plait {
 
-/// The weights of a linear layer, in a layout that only the back end knows.
+/// The weights of a linear layer, in a layout that only the back end knows. Unless it is gated, lowering `outputs`
+/// gives the matrix of its first outputs.
 struct PackedMatrix {
   /// Packing may start at any multiple of this many outputs.
   static constexpr int64_t kPackAlignment = 32;

@@ -89,7 +89,7 @@ struct GeneratorStats {
   int64_t reused_tokens = 0;
   /// Times that a sequence gave up its cache to an older one, to be recomputed later.
   int64_t preemptions = 0;
-  /// Tokens that prompt lookup guessed or a grammar forced, and those of them that were right.
+  /// Tokens that a draft or prompt lookup guessed or a grammar forced, and those of them that were right.
   int64_t guessed_tokens = 0;
   int64_t accepted_tokens = 0;
   /// The most that live sequences held at once.

@@ -52,6 +52,10 @@ struct GeneratorOptions {
   std::optional<std::filesystem::path> adapter{};
   /// The folders of adapters that run side by side, by the names with which requests choose them.
   std::map<std::string, std::filesystem::path> adapters{};
+  /// A smaller model with the same tokens, whose guesses each step verifies. It never changes a result.
+  std::optional<std::filesystem::path> draft_model{};
+  /// Drafts with the checkpoint's own head for multi-token prediction instead.
+  bool drafts_with_mtp = false;
 };
 
 /// Added to the score of the last of `tokens` when the others end the sequence so far.
@@ -142,6 +146,8 @@ struct GenerateOptions {
   std::optional<std::string> adapter{};
   /// Restricts the output to a grammar. Each sequence gets a fork of it.
   std::shared_ptr<const TokenMatcher> matcher{};
+  /// With a draft, guesses this many tokens a step, or with 0 none. By default, as many as are found to pay.
+  std::optional<int64_t> num_assistant_tokens{};
 
   /// Reads an object such as {"do_sample": true, "top_p": 0.9}. Other options of transformers are refused by name,
   /// unless they have their neutral value, which switches them off.

@@ -20,6 +20,7 @@ def chat(
     system: Annotated[str | None, flag(None, "TEXT", "A system message.")] = None,
     revision: _flags.Revision = None,
     adapter: _flags.Adapter = None,
+    draft_model: _flags.DraftModel = None,
     weight_dtype: _flags.WeightDtype = "auto",
     kv_dtype: _flags.KvDtype = "auto",
     kv_memory: _flags.KvMemory = None,

@@ -64,6 +64,7 @@ def generate(
     role_ids: Annotated[str | None, flag(None, "JSON", "For a prefix model: each prompt token's role.")] = None,
     revision: _flags.Revision = None,
     adapter: _flags.Adapter = None,
+    draft_model: _flags.DraftModel = None,
     weight_dtype: _flags.WeightDtype = "auto",
     kv_dtype: _flags.KvDtype = "auto",
     kv_memory: _flags.KvMemory = None,
@@ -86,6 +87,9 @@ def generate(
     decoder_start_token_id: Annotated[int | None, flag(_SOURCE, "ID", "The decoder's first token.")] = None,
     prompt_lookup_num_tokens: Annotated[
         int | None, flag(_SOURCE, "N", "Guess up to N tokens a step from the prompt.")
+    ] = None,
+    num_assistant_tokens: Annotated[
+        int | None, flag(_SOURCE, "N", "With --draft-model, guess N tokens a step, not as many as pay.")
     ] = None,
     max_new_tokens: Annotated[
         int | None, flag(_LENGTH, "N", "Stop after N tokens (512 unless the model says).")

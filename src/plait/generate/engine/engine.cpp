@@ -4,23 +4,17 @@
 
 #include "plait/core/integers.h"
 #include "plait/core/threads.h"
+#include "plait/generate/engine/model_state.h"
+#include "plait/generate/engine/speculation/load_drafter.h"
 #include "plait/generate/engine/validate_request.h"
 
 namespace plait {
 namespace {
 
-/// Without a `kv_memory` budget to fill, idle pages take at most this much beyond what live sequences have needed.
-constexpr int64_t kIdleKvBytes = 16 * kMiB;
-
 Scheduler make_scheduler(const Model& model, const GeneratorOptions& options, TensorParallelGroup& group) {
-  const StateLayout& layout = model.layout;
-  const bool is_taken = options.kv_memory || options.keep_prefixes || !model.backend.commits_memory_on_write;
-  const int64_t idle_pages = is_taken ? model.kv_pages : kIdleKvBytes / layout.page_bytes + layout.resume_pages();
-  // With an encoder or a bidirectional prompt, a token's keys depend on more than the tokens before it.
-  const bool shares_prefixes = !model.network.encoder && !model.network.bidirectional_prompt;
   const Scheduler::Limits limits{.sequences = options.max_batch_size, .tokens = options.prefill_chunk};
   std::optional<Scheduler> scheduler;
-  group.together([&] { scheduler.emplace(KvCache(layout, model.kv_pages, idle_pages, shares_prefixes), limits); });
+  group.together([&] { scheduler.emplace(make_cache(model, model.kv_pages, options), limits); });
   return std::move(scheduler).value();
 }
 
@@ -33,6 +27,10 @@ Engine::Engine(const std::filesystem::path& folder, const GeneratorOptions& opti
       scheduler_(make_scheduler(model_, options, group_)),
       pacer_(options.max_pause) {
   group_.together([&] {
+    if (auto drafter = load_drafter(folder, options, model_, runner_, group_.shard())) {
+      model_.info.weight_bytes += drafter->weight_bytes();
+      scheduler_.speculator().add_proposer(std::move(drafter));
+    }
     if (group_.shard().rank > 0) follower_ = std::make_unique<Follower>(model_, group_, runner_);
     start_thread();
   });
@@ -178,19 +176,27 @@ bool Engine::poll_requests() {
   return !scheduler_.idle();
 }
 
+void Engine::publish_stats() {
+  const std::scoped_lock lock(mutex_);
+  stats_ = scheduler_.stats();
+}
+
 void Engine::step() {
   try {
-    const auto start = std::chrono::steady_clock::now();
     const Step& step = scheduler_.schedule(pacer_.tokens());
-    {
-      const std::scoped_lock lock(mutex_);
-      stats_ = scheduler_.stats();
-    }
+    publish_stats();
+    const auto start = std::chrono::steady_clock::now();
+    const int64_t vocabulary = model_.info.vocab_size;
     group_.together([&] {
       if (!group_.alone()) broadcast_.send(group_.comm(), StepBroadcast::Command::step, step);
-      scheduler_.update(runner_.run(step, [&] { return scheduler_.masks().compute(model_.info.vocab_size); }));
+      const auto choices = runner_.run(step, [&] { return scheduler_.masks().compute(vocabulary, vocabulary); });
+      scheduler_.count_accepted(choices);
+      publish_stats();
+      scheduler_.update(choices);
     });
-    pacer_.record(step, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    pacer_.record(step, seconds);
+    scheduler_.speculator().record(step, seconds);
   } catch (...) {
     if (group_.alone()) return scheduler_.isolate(std::current_exception());
     // The other ranks have failed too, so no job could start again.

@@ -44,6 +44,7 @@ class Engine {
   void serve();
   bool await_arrivals();
   bool poll_requests();
+  void publish_stats();
   void step();
   void set_failure(std::exception_ptr failure);
   void send_command(StepBroadcast::Command command);

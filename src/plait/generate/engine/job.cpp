@@ -36,8 +36,7 @@ Sequence sequence_of(const Job& job, int32_t index) {
   return sequence;
 }
 
-/// Returns whether the token had been guessed.
-bool extend(const Search& search, Branch& branch, int64_t index, int32_t token, KvCache& cache) {
+void extend(const Search& search, Branch& branch, int64_t index, int32_t token, KvCache& cache) {
   const bool guessed = index < std::ssize(branch.tokens) && branch.tokens[index] == token;
   if (!guessed) {
     branch.tokens.resize(index);
@@ -45,7 +44,6 @@ bool extend(const Search& search, Branch& branch, int64_t index, int32_t token, 
     cache.roll_back(branch.cache, index);
   }
   branch.finish_reason = search.finish_reason(branch, index);
-  return guessed;
 }
 
 }  // namespace
@@ -58,20 +56,20 @@ int64_t Job::max_pages(int64_t sequences, const StateLayout& layout) const {
 void Job::reserve(Branch& branch, const KvCache& cache) {
   branch.tokens.reserve(max_length());
   branch.log_probs.reserve(max_length() - prompt_length);
+  if (search && !beams) branch.guesses.reserve(std::min(max_length() - prompt_length, cache.layout().page_tokens));
   cache.reserve(branch.cache, max_length());
   channel->reserve(max_length() - prompt_length);
   if (beams) beams->reserve();
 }
 
-bool Job::record(int32_t index, std::span<const Choice> chosen, std::span<const Choice> alternatives, KvCache& cache) {
+void Job::record(int32_t index, std::span<const Choice> chosen, std::span<const Choice> alternatives, KvCache& cache) {
   Branch& branch = branches[index];
   const Choice choice = chosen.front();
   const int64_t position = next_index(branch);
-  if (branch.finish_reason || position > branch.cache.length) return false;  // This choice follows a discarded guess.
+  if (branch.finish_reason || position > branch.cache.length) return;  // This choice follows a discarded guess.
 
   const TopLogprobs top_logprobs = top_logprobs_of(alternatives);
   if (!top_logprobs.empty()) branch.top_logprobs.push_back(top_logprobs);
-  bool guessed = false;
   if (choice.token == Choice::kNotFinite) {
     cache.forget_prefixes();
     fail(std::make_exception_ptr(
@@ -87,7 +85,7 @@ bool Job::record(int32_t index, std::span<const Choice> chosen, std::span<const 
   } else {
     branch.log_probs.push_back(choice.log_prob);
     if (search) {
-      guessed = extend(*search, branch, position, choice.token, cache);
+      extend(*search, branch, position, choice.token, cache);
     } else if (position + 1 == max_length()) {
       branch.finish_reason = FinishReason::length;
     }
@@ -97,7 +95,6 @@ bool Job::record(int32_t index, std::span<const Choice> chosen, std::span<const 
       channel->post({index, {choice.token, choice.log_prob}, branch.finish_reason}, top_logprobs);
     }
   }
-  return guessed;
 }
 
 void Job::finish(bool cancelled) {

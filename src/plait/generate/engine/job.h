@@ -62,9 +62,8 @@ struct Job {
     cache.match_regime(branch.cache, search ? prompt_length : std::ssize(branch.tokens), std::ssize(branch.tokens));
   }
 
-  /// Records the choices for a branch's next token, and ends the job if it is complete. Returns whether the token
-  /// had been guessed.
-  bool record(int32_t index, std::span<const Choice> chosen, std::span<const Choice> alternatives, KvCache& cache);
+  /// Records the choices for a branch's next token, and ends the job if it is complete.
+  void record(int32_t index, std::span<const Choice> chosen, std::span<const Choice> alternatives, KvCache& cache);
 
   /// Gives the caller what has been generated. Unfinished branches count as cancelled.
   void finish(bool cancelled = false);

@@ -32,6 +32,7 @@ void check_options(const GeneratorOptions& options) {
   within("max_batch_size", options.max_batch_size, kMaxStepSize);
   within("prefill_chunk", options.prefill_chunk, kMaxStepSize);
   require(options.max_pause.value_or(1) > 0, "max_pause must be above 0, got ", options.max_pause.value_or(1));
+  require(!options.draft_model || !options.drafts_with_mtp, "draft_model conflicts with drafts_with_mtp: set only one");
 }
 
 template <class Choices, class Choice>
@@ -46,6 +47,8 @@ void check_for_backend(const GeneratorOptions& options, const Backend& backend, 
   require_supported(backend, "kv_dtype", backend.kv_dtypes, options.kv_dtype.value_or(DType::f32));
   require(group.alone() || backend.shares_host_memory, "a model on a ", device_kind(backend.device),
           " cannot be split among ranks, got ", group.shard().ranks);
+  require(group.alone() || !options.drafts_with_mtp,
+          "a model that drafts with its MTP head cannot be split among ranks");
 }
 
 /// What to try if the weights do not fit.
@@ -158,8 +161,20 @@ void compare_across_ranks(int64_t checkpoint, DType weight_dtype, DType kv_dtype
   }
 }
 
+/// With `mtp_of`, the MTP head of that network.
+Network describe_part(const Family& family, const Json& config, Weights& weights, const Network* mtp_of) {
+  if (mtp_of == nullptr) return family.describe(config, weights);
+  require(family.describe_mtp != nullptr, "drafting with an MTP head needs Qwen3.5 or Qwen3-Next, got a ",
+          family.model_type, " model");
+  Network head = family.describe_mtp(config, weights);
+  head.decoder.vocabulary = mtp_of->decoder.vocabulary;
+  head.decoder.embeddings.tokens = mtp_of->decoder.embeddings.tokens;
+  head.head = {.weights = mtp_of->head.weights};
+  return head;
+}
+
 Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& options, const Backend& backend,
-                 const Stream& stream, TensorParallelGroup& group, MatrixList* list) {
+                 const Stream& stream, TensorParallelGroup& group, MatrixList* list, const Network* mtp_of) {
   const Checkpoint checkpoint(folder);
   const TextModel text_model = find_text_model(checkpoint.config());
   const Family& family = text_model.family;
@@ -171,7 +186,7 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
 
   Weights dry_run(backend, *tensors, adapters, formats, group.shard());
   dry_run.list_matrices(list);
-  Network outline = family.describe(config, dry_run);
+  Network outline = describe_part(family, config, dry_run, mtp_of);
   check_adapters(adapters, outline);
   const DType weight_dtype = options.weight_dtype.value_or(weight_dtype_of(outline));
   const int64_t needed = dry_run.bytes() + kWorkingMemory;
@@ -203,7 +218,7 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   model.weight_memory = backend.allocate(dry_run.bytes());
   Weights weights(backend, *tensors, adapters, formats, group.shard(), model.weight_memory.data(), report);
   weights.list_matrices(list);
-  with_threads(stream.threads, [&] { model.network = family.describe(config, weights); });
+  with_threads(stream.threads, [&] { model.network = describe_part(family, config, weights, mtp_of); });
   report(dry_run.bytes());
   place_state(model, kv_dtype, options.prefill_chunk, for_one_step, group);  // The new blocks get the same places.
   const Tuning tuning(backend, model.stream);
@@ -214,10 +229,8 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   return model;
 }
 
-}  // namespace
-
-Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
-                 MatrixList* list) {
+Model load_part(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
+                MatrixList* list, const Network* mtp_of) {
   std::optional<Model> model;
   group.together([&] {
     check_options(options);
@@ -226,11 +239,23 @@ Model load_model(const std::filesystem::path& folder, const GeneratorOptions& op
     check_for_backend(options, backend, group);
     const int64_t threads = options.threads.value_or(std::max<int64_t>(default_threads() / group.on_these_cpus(), 1));
     const Stream stream{.threads = static_cast<int>(threads), .gpu = gpu};
-    const auto load = [&] { model.emplace(load_shard(folder, options, backend, stream, group, list)); };
+    const auto load = [&] { model.emplace(load_shard(folder, options, backend, stream, group, list, mtp_of)); };
     // Worker threads would only spin while the checkpoint is checked and ranks wait for each other.
     backend.uses_host_threads ? load() : backend.run(stream, load);
   });
   return std::move(model).value();
+}
+
+}  // namespace
+
+Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
+                 MatrixList* list) {
+  return load_part(folder, options, group, list, nullptr);
+}
+
+Model load_mtp_head(const std::filesystem::path& folder, const GeneratorOptions& options, const Model& target) {
+  TensorParallelGroup alone;
+  return load_part(folder, options, alone, nullptr, &target.network);
 }
 
 }  // namespace plait

@@ -31,4 +31,7 @@ struct Model {
 Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
                  MatrixList* list = nullptr);
 
+/// The head for multi-token prediction in the checkpoint that `target` came from. It uses the target's memory too.
+Model load_mtp_head(const std::filesystem::path& folder, const GeneratorOptions& options, const Model& target);
+
 }  // namespace plait

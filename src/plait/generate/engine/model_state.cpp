@@ -57,4 +57,15 @@ void place_state(Model& model, DType kv_dtype, int64_t step_tokens, bool for_one
   }
 }
 
+KvCache make_cache(const Model& model, int64_t pages, const GeneratorOptions& options) {
+  // Without a `kv_memory` budget to fill, idle pages take at most this much beyond what live sequences have needed.
+  constexpr int64_t kIdleKvBytes = 16 * kMiB;
+  const StateLayout& layout = model.layout;
+  const bool is_taken = options.kv_memory || options.keep_prefixes || !model.backend.commits_memory_on_write;
+  const int64_t idle_pages = is_taken ? pages : kIdleKvBytes / layout.page_bytes + layout.resume_pages();
+  // With an encoder or a bidirectional prompt, a token's keys depend on more than the tokens before it.
+  const bool shares_prefixes = !model.network.encoder && !model.network.bidirectional_prompt;
+  return {layout, pages, idle_pages, shares_prefixes};
+}
+
 }  // namespace plait

@@ -10,8 +10,9 @@ constexpr int64_t kLogitRows = 72;
 
 }  // namespace
 
-std::span<const Choice> Runner::run(const Step& step, ComputeMasks compute_masks) {
-  const UploadedStep uploaded = uploader_.upload(step);
+std::span<const Choice> Runner::run(const Step& step, ComputeMasks compute_masks, const TensorView& hidden) {
+  UploadedStep uploaded = uploader_.upload(step);
+  uploaded.decoder.hidden = hidden;
   choices_.resize(step.choices());
   const auto choices = device_choices_.array<Choice>(choices_.size());
   backend_.copy_pages(model_.state.data, model_.state.page_bytes, uploaded.copies);
@@ -19,12 +20,14 @@ std::span<const Choice> Runner::run(const Step& step, ComputeMasks compute_masks
   if (encodes) encode(uploaded);
   const bool has_masks = step.has_masks();
   const auto compute = [&] {
-    const TensorView hidden = decode(uploaded);
-    choose(uploaded, hidden, has_masks ? upload(compute_masks()) : std::span<const uint32_t>(), choices);
+    const TensorView outputs = decode(uploaded);
+    choose(uploaded, outputs, has_masks ? upload(compute_masks()) : std::span<const uint32_t>(), choices);
   };
   // Steps that only decode recur with the same shape, so the back end may replay them, unless the host has work between
-  // their kernels.
-  const bool recurs = !encodes && !has_masks && !on_logits && step.output_rows.size() == step.decoder.tokens.size();
+  // their kernels, or needs to know where their hidden states are.
+  const bool shares_hidden = keeps_all_rows_ || !step.hidden_rows.empty();
+  const bool recurs =
+      !encodes && !has_masks && !on_logits && !shares_hidden && step.output_rows.size() == step.decoder.tokens.size();
   recurs ? backend_.repeat(uploader_.shape(), compute) : compute();
   backend_.read_back(choices_.data(), choices.data(), static_cast<int64_t>(choices.size_bytes()));
   return choices_;
@@ -46,8 +49,17 @@ void Runner::encode(const UploadedStep& step) {
 }
 
 /// The final hidden state of each of the step's output rows.
+TensorView Runner::output_rows(const UploadedStep& step) {
+  if (!keeps_all_rows_) return hidden_ = pass_.run(network_.decoder, step.decoder, model_.state, step.outputs);
+  hidden_ = pass_.run(network_.decoder, step.decoder, model_.state);
+  const TensorView out = output_rows_.matrix(std::ssize(step.outputs.rows), hidden_.width());
+  backend_.gather({hidden_, step.outputs.rows, out});
+  return out;
+}
+
+/// The head's input for each of the step's output rows.
 TensorView Runner::decode(const UploadedStep& step) {
-  const TensorView hidden = pass_.run(network_.decoder, step.decoder, model_.state, step.outputs);
+  const TensorView hidden = output_rows(step);
   const auto& transform = network_.head_transform;
   if (!transform) return hidden;
   const TensorView transformed = transformed_.matrix(hidden.shape[0], transform->dense.weights.outputs);
@@ -66,7 +78,7 @@ void Runner::choose(const UploadedStep& step, const TensorView& hidden, std::spa
   const int64_t parts = ceil_div(hidden.shape[0], kLogitRows);
   for (int64_t part = 0; part < parts; ++part) {
     const Interval rows = share(hidden.shape[0], parts, part);
-    const TensorView logits = logits_of(hidden.slice(0, rows.begin, rows.size()));
+    const TensorView logits = logits_of(hidden.slice(0, rows.begin, rows.size()), step.vocabulary);
     if (choices.empty()) continue;
     if (network_.logit_softcap) backend_.softcap(logits, *network_.logit_softcap);
     if (on_logits) on_logits(logits);
@@ -79,9 +91,14 @@ void Runner::choose(const UploadedStep& step, const TensorView& hidden, std::spa
 }
 
 /// Only rank 0 gets the logits.
-TensorView Runner::logits_of(const TensorView& hidden) {
+TensorView Runner::logits_of(const TensorView& hidden, int64_t kept_tokens) {
   Scratch& scratch = pass_.scratch();
   scratch.reset();
+  if (kept_tokens > 0) {
+    Linear head = network_.head;
+    head.weights.outputs = kept_tokens;
+    return pass_.project(head, hidden);
+  }
   if (group_.alone()) return pass_.project(network_.head, hidden);
   const auto [rank, ranks] = group_.shard();
   const int64_t rows = hidden.shape[0];

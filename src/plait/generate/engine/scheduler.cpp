@@ -4,7 +4,6 @@
 
 #include "plait/core/integers.h"
 #include "plait/generate/engine/step_writer.h"
-#include "plait/generate/search/prompt_lookup.h"
 
 namespace plait {
 
@@ -44,8 +43,7 @@ const Scheduler::Entry* Scheduler::oldest_waiting() const {
 int64_t Scheduler::uncomputed_tokens(const Entry& entry) const {
   const Job& job = *entry.job;
   const Branch& branch = entry.branch();
-  const int64_t guesses = job.search ? job.search->options().prompt_lookup_num_tokens.value_or(0) : 0;
-  return job.known_inputs(branch) - branch.cache.length + std::min(guesses, cache_.layout().page_tokens) +
+  return job.known_inputs(branch) - branch.cache.length + branch.guesses.to_verify +
          (branch.running ? 0 : std::ssize(job.source));
 }
 
@@ -55,6 +53,7 @@ const Step& Scheduler::schedule(int64_t paced_tokens) {
       std::ranges::any_of(running_, [](const Entry& entry) { return entry.job->search && entry.job->forked; });
   const int64_t least = std::ssize(running_) + PrefillPacer::kLeastPromptTokens;
   step_tokens_ = decodes ? std::min(limits_.tokens, std::max(paced_tokens, least)) : limits_.tokens;
+  speculate();
   begin_step();
   if (has_several_classes_) {
     preempt_for_small_requests();
@@ -133,37 +132,27 @@ void Scheduler::fill_step() {
   }
 }
 
-/// Appends guesses to a sequence that is decoding, for the step to verify: the tokens that its grammar forces, or else
-/// those of prompt lookup. Returns how many.
-int64_t Scheduler::guess(const Entry& entry) {
-  Job& job = *entry.job;
-  Branch& branch = entry.branch();
-  const int64_t length = std::ssize(branch.tokens);
-  if (!job.search || job.beams || !job.forked || job.ended || branch.cache.length + 1 != length) return 0;
-  try {
-    const TokenIds forced = job.search->forced_tokens(branch);
-    append_guesses(entry, forced, std::ssize(forced));
-  } catch (...) {
-    job.fail(std::current_exception());
-  }
-  const int64_t most = job.search->options().prompt_lookup_num_tokens.value_or(0);
-  if (most > 0 && std::ssize(branch.tokens) == length) {
-    const auto [matched, continuation] = find_ngram_match(branch.tokens, job.source);
-    // A wrong guess is free only while the step is bound by memory. So the more sequences share the step, the longer a
-    // match must be.
-    append_guesses(entry, continuation, std::min(most, 2 * matched - std::ssize(running_)));
-  }
-  stats_.guessed_tokens += std::ssize(branch.tokens) - length;
-  return std::ssize(branch.tokens) - length;
+/// Has guesses made for the running sequences that the step is likely to hold.
+void Scheduler::speculate() {
+  int64_t rows = 0;
+  for (const Entry& entry : running_) rows += entry.job->known_inputs(entry.branch()) - entry.branch().cache.length;
+  speculator_.start(std::min(rows, step_tokens_));
+  const bool all_fit = std::ssize(running_) <= limits_.sequences;
+  const int64_t room = all_fit ? std::min(step_tokens_ - std::ssize(running_), cache_.affordable_guesses()) : 0;
+  for (const Entry& entry : running_) speculator_.add(*entry.job, entry.index, room, cache_.layout());
+  speculator_.propose();
 }
 
-void Scheduler::append_guesses(const Entry& entry, std::span<const int32_t> guesses, int64_t most) {
-  if (guesses.empty()) return;
-  TokenIds& tokens = entry.branch().tokens;
-  most = cache_.layout().regimes.room(std::ssize(tokens), most);
-  const int64_t count = std::min({most, std::ssize(guesses), entry.job->max_length() - 1 - std::ssize(tokens),
-                                  budget_.room(entry.job->size_class).tokens - 1, cache_.affordable_guesses()});
-  for (int64_t i = 0; i < count; ++i) tokens.push_back(guesses[i]);
+/// Appends to a sequence as many of its guesses as are to be verified and fit. Returns how many.
+int64_t Scheduler::append_guesses(const Entry& entry) {
+  Branch& branch = entry.branch();
+  const int64_t wanted = std::exchange(branch.guesses.to_verify, 0);
+  if (wanted == 0 || entry.job->ended || branch.cache.length + 1 != std::ssize(branch.tokens)) return 0;
+  const int64_t room = std::min(budget_.room(entry.job->size_class).tokens - 1, cache_.affordable_guesses());
+  const auto guesses = branch.guesses.list().first(std::clamp<int64_t>(room, 0, wanted));
+  for (const Guesses::Guess& guess : guesses) branch.tokens.push_back(guess.token);
+  stats_.guessed_tokens += std::ssize(guesses);
+  return std::ssize(guesses);
 }
 
 /// Adds to the step as much of `running_[position]` as fits. Returns false if the cache has no pages for it.
@@ -172,7 +161,7 @@ bool Scheduler::place(size_t position) {
   Job& job = *entry.job;
   Branch& branch = entry.branch();
   job.match_regime(branch, cache_);
-  const int64_t guesses = guess(entry);
+  const int64_t guesses = append_guesses(entry);
   const int64_t first = branch.cache.length;
   const int64_t room = std::max<int64_t>(budget_.room(job.size_class).tokens, 1);
   const int64_t end = std::min(job.known_inputs(branch), std::max(first + room, job.bidirectional));
@@ -182,10 +171,25 @@ bool Scheduler::place(size_t position) {
   }
   // Keep room for the branches that a prompt is about to fork into.
   budget_.spend(job.size_class, {.sequences = job.forked ? 1 : std::ssize(job.branches), .tokens = end - first});
+  branch.last_rows = {std::ssize(step_.decoder.tokens), first};
   write_inputs(step_, job, branch, first, cache_.layout());
   write_outputs(step_, masks_, job, entry.index,
                 [&](int32_t index) { selection_owners_.push_back({entry.job, index}); });
   return true;
+}
+
+void Scheduler::count_accepted(std::span<const Choice> choices) {
+  const Branch* previous = nullptr;
+  std::span<const int32_t> guesses;
+  for (size_t i = 0; i < selection_owners_.size(); ++i) {
+    const Job& job = *selection_owners_[i].job;
+    const Branch& branch = selection_owners_[i].branch();
+    if (!job.search || job.beams || !job.forked) continue;
+    if (std::exchange(previous, &branch) != &branch) guesses = std::span(branch.tokens).subspan(job.next_index(branch));
+    const bool is_right = !guesses.empty() && guesses.front() == choices[step_.selections[i].first_choice].token;
+    stats_.accepted_tokens += is_right ? 1 : 0;
+    guesses = guesses.subspan(is_right ? 1 : guesses.size());
+  }
 }
 
 void Scheduler::update(std::span<const Choice> choices) {
@@ -198,9 +202,7 @@ void Scheduler::update(std::span<const Choice> choices) {
     const auto own = choices.subspan(selection.first_choice, selection.choices());
     try {
       if (!job.forked) fork(entry);
-      if (job.record(entry.index, own.first(selection.chosen()), own.last(selection.alternatives), cache_)) {
-        ++stats_.accepted_tokens;
-      }
+      job.record(entry.index, own.first(selection.chosen()), own.last(selection.alternatives), cache_);
     } catch (...) {
       job.fail(std::current_exception());
     }

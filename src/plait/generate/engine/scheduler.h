@@ -11,6 +11,7 @@
 #include "plait/generate/cache/kv_cache.h"
 #include "plait/generate/engine/job.h"
 #include "plait/generate/engine/prefill_pacer.h"
+#include "plait/generate/engine/speculation/speculator.h"
 #include "plait/generate/engine/step.h"
 #include "plait/generate/engine/step_budget.h"
 #include "plait/generate/engine/step_masks.h"
@@ -38,6 +39,8 @@ class Scheduler {
   bool idle() const { return running_.empty() && oldest_waiting() == nullptr; }
   GeneratorStats stats() const;
 
+  Speculator& speculator() { return speculator_; }
+
   void add(std::shared_ptr<Job> job);
 
   /// The next step, which is never empty unless the scheduler is idle. While any sequence is decoding, it holds at most
@@ -46,6 +49,8 @@ class Scheduler {
   /// The masks of the scheduled step.
   StepMasks& masks() { return masks_; }
 
+  /// Counts the step's right guesses. It is apart from `update`, so that a caller who has a result finds them counted.
+  void count_accepted(std::span<const Choice> choices);
   /// Takes the outcome of the scheduled step: the choices of its selections.
   void update(std::span<const Choice> choices);
 
@@ -82,8 +87,8 @@ class Scheduler {
   void begin_step();
   void reserve_class_shares();
   void fill_step();
-  int64_t guess(const Entry& entry);
-  void append_guesses(const Entry& entry, std::span<const int32_t> guesses, int64_t most);
+  void speculate();
+  int64_t append_guesses(const Entry& entry);
   bool place(size_t position);
   void fork(const Entry& entry);
   void release_finished();
@@ -104,6 +109,7 @@ class Scheduler {
 
   KvCache cache_;
   Limits limits_;
+  Speculator speculator_;
   int64_t arrivals_ = 0;
   std::vector<Entry> running_;  // Oldest first. Only these hold pages.
   std::array<Queue, kSizeClasses> queues_;

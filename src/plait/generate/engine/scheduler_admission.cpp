@@ -110,6 +110,7 @@ bool Scheduler::admit(Queue& queue, size_t position) {
 void Scheduler::release(Branch& branch) {
   cache_.release(branch.cache);
   cache_.release(branch.source);
+  speculator_.release(branch);
   branch.running = false;
 }
 

@@ -51,6 +51,10 @@ struct Step {
 
   std::vector<ScoreEdit> edits;
 
+  // For a draft's steps, which are never broadcast:
+  int64_t vocabulary = 0;            // If not 0, only the tokens below this get logits.
+  std::vector<int32_t> hidden_rows;  // As in DeviceBatch.
+
   int64_t tokens() const { return std::ssize(encoder.tokens) + std::ssize(decoder.tokens); }
   bool has_masks() const {
     return std::ranges::any_of(selections, [](const Selection& each) { return each.mask != Selection::kNoMask; });
@@ -60,7 +64,7 @@ struct Step {
   }
 
   /// Keeps the memory, so that a step like the last one allocates nothing.
-  void clear() { clear_all(copies, encoder, decoder, output_rows, selections, edits); }
+  void clear() { clear_all(copies, encoder, decoder, output_rows, selections, edits, hidden_rows); }
 };
 
 }  // namespace plait

@@ -1,5 +1,7 @@
 #include "plait/generate/engine/step_masks.h"
 
+#include <algorithm>
+
 #include "plait/core/threads.h"
 
 namespace plait {
@@ -12,7 +14,7 @@ int32_t StepMasks::add(Job& job, int32_t branch, int64_t position) {
   return rows_++;
 }
 
-std::span<const uint32_t> StepMasks::compute(int64_t vocabulary) {
+std::span<const uint32_t> StepMasks::compute(int64_t vocabulary, int64_t kept) {
   const int64_t width = mask_words(vocabulary);
   words_.resize(rows_ * width);
   parallel_for(std::ssize(runs_), [&](int64_t index) {
@@ -29,7 +31,10 @@ std::span<const uint32_t> StepMasks::compute(int64_t vocabulary) {
   for (const Run& run : runs_) {
     if (run.failure && !run.job->ended) run.job->fail(run.failure);
   }
-  return words_;
+  const int64_t kept_width = mask_words(kept);
+  for (int64_t row = 1; kept_width < width && row < rows_; ++row)
+    std::copy_n(&words_[row * width], kept_width, &words_[row * kept_width]);
+  return std::span(words_).first(rows_ * kept_width);
 }
 
 }  // namespace plait

@@ -20,8 +20,8 @@ class StepMasks {
   /// Lists the mask for a branch's token at index `position`, and returns its row. The job must outlive the step.
   int32_t add(Job& job, int32_t branch, int64_t position);
 
-  /// A matcher that throws fails its own job.
-  std::span<const uint32_t> compute(int64_t vocabulary);
+  /// The masks of the first `kept` tokens of the vocabulary. A matcher that throws fails its own job.
+  std::span<const uint32_t> compute(int64_t vocabulary, int64_t kept);
 
  private:
   /// The masks of one branch, which has several if the step checks guesses.

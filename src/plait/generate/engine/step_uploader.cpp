@@ -79,6 +79,10 @@ UploadedStep StepUploader::lay_out(const Step& step) {
   UploadedStep uploaded{add_batch(step.encoder, encoder_groups_), add_batch(step.decoder, decoder_groups_),
                         add_outputs(step), add(step.selections)};
   uploaded.edits = add(step.edits, coarse_bound(step.edits.size()));
+  uploaded.decoder.hidden_rows = add(step.hidden_rows);
+  uploaded.vocabulary = step.vocabulary;
+  shape_.push_back(step.vocabulary);
+  shape_.push_back(reinterpret_cast<intptr_t>(this));  // A draft's steps share a thread with the target's.
   uploaded.copies = add(step.copies);
   shape_.pop_back();
   return uploaded;

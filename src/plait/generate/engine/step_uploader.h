@@ -17,6 +17,7 @@ struct UploadedStep {
   std::span<const Selection> selections;
   std::span<const ScoreEdit> edits;
   std::span<const PageCopy> copies;
+  int64_t vocabulary = 0;
 };
 
 /// Sends each step to the device in one copy.

@@ -95,12 +95,10 @@ void write_source(Step& step, const Job& job, const Branch& branch, const StateL
   }
 }
 
-void write_inputs(Step& step, const Job& job, const Branch& branch, int64_t first, const StateLayout& layout) {
-  TokenBatch& batch = step.decoder;
-  const PageTable& table = branch.cache;
+const BatchedSequence& write_sequence(TokenBatch& batch, const TokenIds& tokens, const PageTable& table, int64_t first,
+                                      const StateLayout& layout, int64_t bidirectional) {
   const Interval positions{first, table.length};
-  const BatchedSequence& sequence =
-      write_tokens(batch, branch.tokens, positions, job.bidirectional, layout.page_tokens);
+  const BatchedSequence& sequence = write_tokens(batch, tokens, positions, bidirectional, layout.page_tokens);
   for (size_t group = 0; group < layout.groups.size(); ++group) {
     if (layout.groups[group].kind == StateKind::tokens) {
       write_pages(batch.groups[group], table.pages[group]);
@@ -109,12 +107,19 @@ void write_inputs(Step& step, const Job& job, const Branch& branch, int64_t firs
       write_recurrent_slots(batch.groups[group], table.pages[group], table, first);
     }
   }
+  if (layout.regimes.short_context > 0) batch.regimes.resize(batch.tokens.size(), static_cast<int32_t>(table.regime));
+  return sequence;
+}
+
+void write_inputs(Step& step, const Job& job, const Branch& branch, int64_t first, const StateLayout& layout) {
+  TokenBatch& batch = step.decoder;
+  const BatchedSequence& sequence =
+      write_sequence(batch, branch.tokens, branch.cache, first, layout, job.bidirectional);
   for (auto position = static_cast<int32_t>(first); !job.token_types.empty() && position < sequence.length;
        ++position) {
     batch.token_types.push_back(label_at(job.token_types, position));
     batch.roles.push_back(label_at(job.roles, position));
   }
-  if (layout.regimes.short_context > 0) batch.regimes.resize(batch.tokens.size(), static_cast<int32_t>(table.regime));
   if (job.adapter >= 0 || !batch.adapters.empty()) {
     batch.adapters.resize(sequence.first_query, -1);
     batch.adapters.resize(batch.tokens.size(), job.adapter);

@@ -12,7 +12,11 @@ namespace plait {
 /// Adds the job's source to the encoder's batch. Its keys and values go to the pages that `branch` holds for them.
 void write_source(Step& step, const Job& job, const Branch& branch, const StateLayout& layout);
 
-/// Adds the branch's tokens, from `first` to the end of its cache, to the decoder's batch.
+/// Adds `tokens`, from `first` to the end of `table`, to a batch.
+const BatchedSequence& write_sequence(TokenBatch& batch, const TokenIds& tokens, const PageTable& table, int64_t first,
+                                      const StateLayout& layout, int64_t bidirectional = 0);
+
+/// Adds the branch's tokens likewise to the decoder's batch, with all else that its job gives them.
 void write_inputs(Step& step, const Job& job, const Branch& branch, int64_t first, const StateLayout& layout);
 
 /// Adds a selection for each token to be chosen or scored from the inputs just written, and calls `on_selection(branch

@@ -36,6 +36,9 @@ struct DeviceBatch {
   DeviceSequences own;
   DeviceSequences sources;
   std::span<const DeviceGroup> groups;  // In host memory.
+  /// For a stack with a `HiddenInput`: hidden states, and each token's row of them.
+  TensorView hidden{};
+  std::span<const int32_t> hidden_rows{};
 };
 
 /// The rows of a batch whose results are wanted, and those rows as a batch of their own.

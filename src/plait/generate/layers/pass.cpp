@@ -72,6 +72,17 @@ void Pass::embed(const Stack& stack) {
   if (embeddings.roles) add(*embeddings.roles, batch_.roles);
   if (embeddings.norm) normalise(embeddings.norm->args(stream_, stream_));
   if (embeddings.per_layer) embed_per_layer(*embeddings.per_layer, -first_token);
+  if (embeddings.hidden_input) join_hidden(*embeddings.hidden_input);
+}
+
+void Pass::join_hidden(const HiddenInput& input) {
+  const int64_t width = stream_.width();
+  const TensorView both = scratch_.next().matrix(stream_.shape[0], 2 * width);
+  const TensorView hidden = both.slice(1, width, width);
+  backend_.norm(input.token_norm.args(stream_, both.slice(1, 0, width)));
+  backend_.gather({batch_.hidden, batch_.hidden_rows, hidden});
+  backend_.norm(input.hidden_norm.args(hidden, hidden));
+  matmul(adapted_matmul(input.projection, both, stream_));
 }
 
 void Pass::embed_per_layer(const PerLayerEmbeddings& embeddings, int32_t first_row) {

@@ -76,6 +76,7 @@ class Pass {
  private:
   void embed(const Stack& stack);
   void embed_per_layer(const PerLayerEmbeddings& embeddings, int32_t first_row);
+  void join_hidden(const HiddenInput& input);
   TensorView read_stream(const std::optional<Norm>& norm, Workspace& memory);
   void run_sublayer(const TensorView& input);
   void keep_output_rows();

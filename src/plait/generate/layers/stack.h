@@ -39,6 +39,14 @@ struct PerLayerEmbeddings {
   Norm norm;  // Over each layer's channels.
 };
 
+/// For multi-token prediction: x = projection(token_norm(x) beside hidden_norm(h)), for the embeddings x and another
+/// pass's hidden states h.
+struct HiddenInput {
+  Norm token_norm;
+  Norm hidden_norm;
+  Linear projection;
+};
+
 /// x = norm(projection(scale·tokens[token]) + positions[first_position + position] + token_types[type] + roles[role])
 struct Embeddings {
   PackedMatrix tokens;
@@ -51,6 +59,7 @@ struct Embeddings {
   std::optional<Norm> norm;
   std::optional<PerLayerEmbeddings> per_layer;
   std::optional<Linear> projection;
+  std::optional<HiddenInput> hidden_input;
 };
 
 /// An encoder or a decoder. Its sizes are the whole model's, and its matrices this rank's share.

@@ -41,6 +41,24 @@ Network describe_decoder(const Json& config, Weights& weights, const DecoderStyl
   return network;
 }
 
+Network describe_mtp(const Json& config, Weights& weights, const DecoderStyle& style,
+                     FunctionRef<void(const DecoderLayer&)> describe_layer) {
+  weights.allow_prefix(style.prefix);
+  require<CheckpointError>(weights.has("mtp.fc.weight"),
+                           "the checkpoint has no MTP head to draft with: it lacks the tensor mtp.fc.weight");
+  refuse_if_set(config["mtp_use_dedicated_embeddings"]);
+  Network network{
+      .decoder = {.vocabulary = read_size(config["vocab_size"]), .width = read_size(config["hidden_size"])}};
+  Stack& stack = network.decoder;
+  const DecoderLayer head{config, weights, style, stack, 0, "mtp."};
+  stack.embeddings.hidden_input = {head.norm("pre_fc_norm_embedding"), head.norm("pre_fc_norm_hidden"),
+                                   weights.linear({{"mtp.fc", stack.width}}, 2 * stack.width, Weights::Bias::no)};
+  describe_layer({config, weights, style, stack, 0, "mtp.layers.0."});
+  weights.require_all_used("mtp.layers.0.");
+  stack.final_norm = head.norm("norm");
+  return network;
+}
+
 Json with_sizes(Json config, std::initializer_list<std::pair<const char*, int64_t>> sizes) {
   for (const auto& [key, size] : sizes) {
     if (!config[key]) config = config.with(key, size);

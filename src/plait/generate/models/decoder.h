@@ -74,6 +74,11 @@ struct DecoderLayer {
 Network describe_decoder(const Json& config, Weights& weights, const DecoderStyle& style,
                          FunctionRef<void(const DecoderLayer&)> describe_layer);
 
+/// The first layer for multi-token prediction, under Qwen's names. It lacks the embeddings and the head, which are the
+/// model's own.
+Network describe_mtp(const Json& config, Weights& weights, const DecoderStyle& style,
+                     FunctionRef<void(const DecoderLayer&)> describe_layer);
+
 /// As `Json::with_defaults`, but for sizes that also take their default where config.json has null.
 Json with_sizes(Json config, std::initializer_list<std::pair<const char*, int64_t>> sizes);
 

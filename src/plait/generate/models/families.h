@@ -21,10 +21,12 @@ Describe describe_bart, describe_bloom, describe_codegen, describe_deepseek_v2, 
     describe_qwen2_5_vl, describe_qwen2_moe, describe_qwen3, describe_qwen3_5, describe_qwen3_5_moe, describe_qwen3_moe,
     describe_qwen3_next, describe_qwen3_vl, describe_qwen3_vl_moe, describe_smollm3, describe_starcoder2, describe_t5,
     describe_transformer_base, describe_umt5, describe_unified_transformer, describe_unimo;
+Describe describe_qwen3_5_mtp, describe_qwen3_5_moe_mtp, describe_qwen3_next_mtp;
 
 struct Family {
   std::string_view model_type;
   Describe* describe;
+  Describe* describe_mtp = nullptr;  // Its head for multi-token prediction.
 };
 
 inline constexpr std::array kFamilies{
@@ -68,10 +70,10 @@ inline constexpr std::array kFamilies{
     Family{"qwen2_5_vl_text", describe_qwen2_5_vl},
     Family{"qwen2_moe", describe_qwen2_moe},
     Family{"qwen3", describe_qwen3},
-    Family{"qwen3_5_moe_text", describe_qwen3_5_moe},
-    Family{"qwen3_5_text", describe_qwen3_5},
+    Family{"qwen3_5_moe_text", describe_qwen3_5_moe, describe_qwen3_5_moe_mtp},
+    Family{"qwen3_5_text", describe_qwen3_5, describe_qwen3_5_mtp},
     Family{"qwen3_moe", describe_qwen3_moe},
-    Family{"qwen3_next", describe_qwen3_next},
+    Family{"qwen3_next", describe_qwen3_next, describe_qwen3_next_mtp},
     Family{"qwen3_vl_moe_text", describe_qwen3_vl_moe},
     Family{"qwen3_vl_text", describe_qwen3_vl},
     Family{"smollm3", describe_smollm3},

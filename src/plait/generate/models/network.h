@@ -35,6 +35,7 @@ struct Network {
     for (Sublayer& sublayer : decoder.sublayers) sublayer.block->for_each_linear(visit);
     if (decoder.embeddings.per_layer) visit(decoder.embeddings.per_layer->projection, MatmulUse::token);
     if (decoder.embeddings.projection) visit(*decoder.embeddings.projection, MatmulUse::token);
+    if (decoder.embeddings.hidden_input) visit(decoder.embeddings.hidden_input->projection, MatmulUse::token);
     if (head_transform) visit(head_transform->dense, MatmulUse::output);
     visit(head, MatmulUse::output);
   }

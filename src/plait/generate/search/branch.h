@@ -6,8 +6,15 @@
 #include "plait/generate/cache/kv_cache.h"
 #include "plait/generate/result.h"
 #include "plait/generate/search/constraint.h"
+#include "plait/generate/search/guesses.h"
 
 namespace plait {
+
+/// Where a sequence's tokens were in a step.
+struct StepRows {
+  int64_t first_row;
+  int64_t first_position;
+};
 
 /// One sequence of a request: a sample, or a beam. The first branch computes the prompt, and the others then fork from
 /// it.
@@ -16,6 +23,8 @@ struct Branch {
   std::vector<float> log_probs;  // Of the output so far.
   std::vector<TopLogprobs> top_logprobs;
   std::optional<Constraint> constraint;
+  Guesses guesses;
+  std::optional<StepRows> last_rows;  // If it was in the last step.
   PageTable cache;
   PageTable source;  // Cross-attention's keys and values, which all of a request's branches share.
   std::optional<FinishReason> finish_reason;

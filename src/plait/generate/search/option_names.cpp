@@ -31,7 +31,6 @@ constexpr auto kWithoutEffect = std::to_array<std::string_view>({
     "disable_compile",
     "continuous_batching_config",
     "is_assistant",
-    "num_assistant_tokens",
     "num_assistant_tokens_schedule",
     "assistant_confidence_threshold",
     "assistant_lookbehind",

@@ -16,6 +16,7 @@ void for_each_option_of_calls(const Visit& visit) {
   visit("output_presence_penalty", &Options::output_presence_penalty);
   visit("top_logprobs", &Options::top_logprobs);
   visit("stream_sequences", &Options::stream_sequences);
+  visit("num_assistant_tokens", &Options::num_assistant_tokens);
   visit("cache_salt", &Options::cache_salt);
   visit("adapter", &Options::adapter);
 }

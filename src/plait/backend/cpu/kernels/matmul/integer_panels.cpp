@@ -72,6 +72,7 @@ IntegerPanels::IntegerPanels(const PackedMatrix& matrix)
           ? round_up(scales_in(groups_in(chunks - 1)) * panel_row_bytes(format.scale.type), sizeof(Words))
           : header_bytes;
   panel_bytes = (chunks - 1) * header_bytes + short_header_bytes + groups * group_bytes;
+  panels_at = format.has_gains || format.has_order ? 4 * groups * group : 0;
 }
 
 void IntegerPanels::expand_scales(const std::byte* chunk, int64_t own_groups, ChunkScales& out) const {

@@ -4,7 +4,7 @@
 // then its groups of elements. Kernels are compiled for each way to store elements, and branch on the type of the
 // scales.
 //
-// The last panel is followed by a gain for each input, or by the inputs' order, if the format has them. An input's
+// The first panel is preceded by a gain for each input, or by the inputs' order, if the format has them. An input's
 // weights were divided by its gain, and its activations are multiplied by it. Trained models have inputs whose weights
 // are all large, which would otherwise coarsen the scales of their whole blocks. int8 is more accurate without gains,
 // since there the activations' rounding matters as much as the weights'.
@@ -39,18 +39,18 @@ struct IntegerPanels : PanelShape {
   /// Throws if there are no kernels for the matrix's format.
   explicit IntegerPanels(const PackedMatrix& matrix);
 
-  std::byte* chunk(int64_t panel, int64_t index) const { return data + panel * panel_bytes + index * chunk_bytes; }
+  std::byte* chunk(int64_t panel, int64_t index) const {
+    return data + panels_at + panel * panel_bytes + index * chunk_bytes;
+  }
   /// These two are for a chunk with so many groups.
   Words* elements(std::byte* chunk, int64_t own_groups) const {
     return reinterpret_cast<Words*>(chunk + (own_groups == chunk_groups ? header_bytes : short_header_bytes));
   }
   int scales_in(int64_t own_groups) const { return static_cast<int>((own_groups - 1) >> groups_per_scale_log2) + 1; }
   int64_t groups_in(int64_t index) const { return std::min<int64_t>(chunk_groups, groups - index * chunk_groups); }
-  float* gains() const { return format.has_gains ? reinterpret_cast<float*>(chunk(count, 0)) : nullptr; }
-  int32_t* order() const { return format.has_order ? reinterpret_cast<int32_t*>(chunk(count, 0)) : nullptr; }
-  int64_t bytes() const {
-    return count * panel_bytes + (format.has_gains || format.has_order ? 4 * groups * group : 0);
-  }
+  float* gains() const { return format.has_gains ? reinterpret_cast<float*>(data) : nullptr; }
+  int32_t* order() const { return format.has_order ? reinterpret_cast<int32_t*>(data) : nullptr; }
+  int64_t bytes() const { return panels_at + count * panel_bytes; }
 
   void write(int64_t panel, int64_t index, const LooseChunk& loose) const;
   void expand_scales(const std::byte* chunk, int64_t own_groups, ChunkScales& out) const;
@@ -78,6 +78,7 @@ struct IntegerPanels : PanelShape {
   int64_t short_header_bytes;  // Of a last chunk that is not full. If nothing follows the scales, it ends with its own.
   int64_t chunk_bytes;
   int64_t panel_bytes;
+  int64_t panels_at;
 
   bool needs_wide_sums() const { return largest_norm > kLargestNarrowNorm; }
 };

@@ -1,0 +1,136 @@
+"""A draft model saves steps and changes nothing else."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import plait
+from checkpoints import copy_model, edit_tensors, random_ids, write_model
+from tiny_configs import VOCAB_SIZE
+from vocabularies import write_byte_level, write_sentencepiece
+
+ENDLESS = {"eos_token_id": []}
+# So few tokens are likely that even an unrelated draft is often right, and often wrong.
+FEW = {"sequence_bias": [[[token], 20.0] for token in range(3, 6)], "max_new_tokens": 70}
+RULES = [
+    {},
+    {"no_repeat_ngram_size": 5, "repetition_penalty": 1.3, "top_logprobs": 2},
+    {"do_sample": True, "seed": 1, "temperature": 3.0, "top_p": 0.9},
+    {"do_sample": True, "seed": 2, "num_return_sequences": 3},
+    {"prompt_lookup_num_tokens": 4},
+]
+
+
+def acceptance(generator):
+    return generator.stats().accepted_tokens / generator.stats().guessed_tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "draft_family"),
+    [("llama", "gpt2"), ("gemma3_text", "lfm2"), ("qwen3_5_text", "gemma3_text"), ("lfm2", "qwen3_5_text")],
+)
+@pytest.mark.parametrize("limits", [{}, {"prefill_chunk": 7, "max_batch_size": 3}, {"kv_memory": 14}])
+def test_results_have_the_same_bits(tmp_path, family, draft_family, limits):
+    model, draft = write_model(tmp_path / "model", family), write_model(tmp_path / "draft", draft_family)
+    plain = plait.Generator(model)
+    if "kv_memory" in limits:
+        limits = {"kv_memory": limits["kv_memory"] * 64 * plain.info.kv_bytes_per_token}
+    generator = plait.Generator(model, draft_model=draft, **limits)
+    prompts = [random_ids(length, length) for length in (1, 31, 50)]
+    for rules in RULES:
+        expected = plain.generate(prompts, **FEW, **rules)
+        for guesses in (None, 1, 6):
+            assert generator.generate(prompts, num_assistant_tokens=guesses, **FEW, **rules) == expected
+    assert 0 < acceptance(generator) < 1
+
+
+def quantised_like_a_draft(folder, **options):
+    """A target whose draft computes just what it does, so that any wrong guess is a fault in drafting."""
+    return plait.Generator(folder, weight_dtype="int4", draft_model=folder, **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("rules", RULES[:4])
+def test_a_model_guesses_all_of_its_own_tokens(tmp_path, family, rules):
+    generator = quantised_like_a_draft(write_model(tmp_path, family))
+    prompts = [random_ids(40), random_ids(70), random_ids(3, 1)]
+    for _ in range(2):  # The second time, from cached prefixes.
+        generator.generate(prompts, num_assistant_tokens=5, max_new_tokens=49, **ENDLESS, **rules)
+    assert acceptance(generator) == 1
+    assert generator.stats().steps <= 2 * 16
+
+
+def test_a_draft_keeps_to_the_grammar(tiny):
+    generator, options = quantised_like_a_draft(tiny), {"regex": "[a-f]{20}[0-9]{20}", "do_sample": True, "seed": 3}
+    expected = generator.generate("Go", num_assistant_tokens=0, **options)
+    assert generator.stats().guessed_tokens == 0
+    assert generator.generate("Go", num_assistant_tokens=4, **options) == expected
+    assert acceptance(generator) == 1
+
+
+@pytest.mark.parametrize("sizes", [(VOCAB_SIZE, VOCAB_SIZE + 70), (VOCAB_SIZE + 70, VOCAB_SIZE)])
+def test_vocabularies_may_be_padded_differently(tmp_path, sizes):
+    model, draft = (write_byte_level(write_model(tmp_path / str(size), vocab_size=size)) for size in sizes)
+    prompts = [[sizes[0] - 1, 5, 6], [7]]
+    generator = plait.Generator(model, draft_model=draft)
+    for options in [{"repetition_penalty": 1.2}, {"regex": "[a-c]{30}"}]:
+        options |= {"max_new_tokens": 40}
+        expected = plait.Generator(model).generate(prompts, **options)
+        assert generator.generate(prompts, num_assistant_tokens=3, **options) == expected
+    assert acceptance(generator) > 0
+
+
+@pytest.mark.parametrize("first", [100, 69_000])
+def test_a_large_vocabulary_is_trimmed_only_where_the_text_does_not_go(tmp_path, first):
+    generator = quantised_like_a_draft(write_model(tmp_path, vocab_size=70_000))
+    tokens = list(range(first, first + 20))
+    bias = [[[token], 30.0] for token in tokens]
+    generator.generate(
+        [tokens], sequence_bias=bias, suppress_tokens=[69_999], num_assistant_tokens=4, max_new_tokens=30
+    )
+    assert acceptance(generator) == 1
+
+
+def test_a_draft_with_a_short_context_stops_guessing(tiny, tmp_path):
+    generator = plait.Generator(tiny, draft_model=write_model(tmp_path, "gpt2", n_positions=40))
+    expected = plait.Generator(tiny).generate([random_ids(20)], **FEW)
+    assert generator.generate([random_ids(20)], num_assistant_tokens=3, **FEW) == expected
+    assert 0 < generator.stats().guessed_tokens < 3 * 20
+
+
+def test_a_draft_that_overflows_fails_no_request(tiny, folder):
+    edit_tensors(folder, lambda tensors: tensors | {"model.norm.weight": tensors["model.norm.weight"] * torch.inf})
+    generator = plait.Generator(tiny, draft_model=folder)
+    assert generator.generate("a", num_assistant_tokens=3, **FEW) == plait.Generator(tiny).generate("a", **FEW)
+
+
+def test_beams_and_scores_go_without_the_draft(tiny):
+    generator, plain = plait.Generator(tiny, draft_model=tiny), plait.Generator(tiny)
+    assert generator.generate("ab", num_beams=3, **FEW) == plain.generate("ab", num_beams=3, **FEW)
+    assert generator.log_probs("abc") == plain.log_probs("abc")
+    assert generator.stats().guessed_tokens == 0
+
+
+def test_drafts_that_cannot_work_are_refused(tiny, tiny_t5, tmp_path):
+    other_tokens = write_sentencepiece(copy_model(tiny, tmp_path / "other"))
+    for model, draft, message in [
+        (tiny, other_tokens, "must have the model's tokenizer, but its token"),
+        (tiny, tiny_t5, "the draft is a t5 model"),
+        (tiny_t5, tiny, "the target is a t5 model"),
+        (tiny, "mtp", "needs Qwen3.5 or Qwen3-Next, got a llama model"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            plait.Generator(model, draft_model=draft)
+    with pytest.raises(ValueError, match="num_assistant_tokens must be at least 0"):
+        plait.Generator(tiny).generate("a", num_assistant_tokens=-1)
+
+
+@pytest.mark.parametrize("ranks", [[], ["--ranks=2"]])
+def test_the_command_line(tiny, ranks):
+    def run(*flags):
+        command = [sys.executable, "-m", "plait", "generate", tiny, "Hello", "--max-new-tokens=30", *ranks, *flags]
+        return subprocess.run(command, check=True, capture_output=True).stdout
+
+    assert run("--draft-model", tiny, "--num-assistant-tokens=3") == run()
