@@ -95,7 +95,6 @@ add_subdirectory(comm)
 add_subdirectory(tables)
 include(backend/cpu/paths.cmake)
 set(PLAIT_OBJECTS plait_portable plait_comm plait_tables ${PLAIT_CPU_PATHS} PARENT_SCOPE)
-set(PLAIT_AVX512_FLAGS ${PLAIT_AVX512_FLAGS} PARENT_SCOPE)
 
 # Links all of Plait into a target. The order matters: of the copies of an inline standard function the linker keeps
 # the first, which is then one that the oldest CPU to call it can run.

@@ -53,11 +53,11 @@ target_compile_definitions(protocol_tests PRIVATE PLAIT_ISA=generic PLAIT_ISA_NA
 target_link_libraries(protocol_tests PRIVATE plait_comm GTest::gtest_main ${CMAKE_DL_LIBS})
 target_link_options(protocol_tests PRIVATE ${count_allocations})
 
-# Only a CPU with AVX-512 but without its dot instructions runs the kernels that emulate those.
-file(STRINGS /proc/cpuinfo cpu_flags REGEX "^flags" LIMIT_COUNT 1)
-if(TARGET plait_avx512 AND cpu_flags MATCHES " avx512vl" AND NOT cpu_flags MATCHES " avx512_bf16"
-    AND NOT CMAKE_BUILD_TYPE STREQUAL "Sanitize")
-  plait_add_cpu_path(emulated_dots ${PLAIT_AVX512_FLAGS} -include ${CMAKE_CURRENT_SOURCE_DIR}/support/emulated_dots.h)
+# A CPU that lacks dot instructions also runs the kernels that need them, with those emulated.
+get_property(best GLOBAL PROPERTY PLAIT_BEST_PATH_HERE)
+if(TARGET plait_${best} AND best MATCHES "^(avx2|avx512|avx512_vnni)$" AND NOT CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+  get_target_property(flags plait_${best} COMPILE_OPTIONS)
+  plait_add_cpu_path(emulated_dots ${flags} -include ${CMAKE_CURRENT_SOURCE_DIR}/support/emulated_dots.h)
   target_link_libraries(plait_tests PRIVATE plait_emulated_dots)
   target_compile_definitions(plait_tests PRIVATE PLAIT_HAS_EMULATED_DOTS)
 endif()

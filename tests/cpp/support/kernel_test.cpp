@@ -29,7 +29,8 @@ std::vector<DType> KernelTest::supported(std::span<const DType> dtypes) {
 
 bool KernelTest::rounds_activations(DType dtype) {
   if (on_gpu()) return dtype != DType::f32;
-  return dtype == DType::bf16 && (backend().name == "avx512_bf16" || backend().name == "emulated_dots");
+  const bool emulates_bf16 = backend().name == "emulated_dots" && cpu::runnable_paths().back()->name != "avx2";
+  return dtype == DType::bf16 && (backend().name == "avx512_bf16" || emulates_bf16);
 }
 
 Matrix KernelTest::gaussian(int64_t rows, int64_t columns, float deviation) {
@@ -45,7 +46,7 @@ std::vector<const Backend*> cpu_paths() {
   const std::vector<const HostBackend*> runnable = cpu::runnable_paths();
   std::vector<const Backend*> paths(runnable.begin(), runnable.end());
 #ifdef PLAIT_HAS_EMULATED_DOTS
-  if (paths.back()->name == "avx512") paths.push_back(&cpu::emulated_dots::kBackend);
+  if (paths.back()->name != "generic") paths.push_back(&cpu::emulated_dots::kBackend);
 #endif
   return paths;
 }

@@ -26,7 +26,7 @@ class HitRate {
   }
 
  private:
-  static constexpr double kPriorTrials = 2;
+  static constexpr double kPriorTrials = 1.5;
   static constexpr double kKeptPerTrial = 0.92;
 
   double hits_ = 0;
@@ -82,7 +82,7 @@ class Guesses {
  private:
   static constexpr int kGrades = 5;
   static constexpr double kUsualDraftChance = 0.65;
-  static constexpr double kKeptPerStep = 0.985;
+  static constexpr double kKeptPerStep = 0.992;
 
   HitRate& rate_at(double confidence) {
     return rates_[static_cast<size_t>(source_)][std::min(static_cast<int>(confidence * kGrades), kGrades - 1)];

@@ -54,6 +54,11 @@ double peak_rate(int64_t products_per_lane) {
   return static_cast<double>(thread_count() * kRounds * kSums * 2 * kLanes * products_per_lane) / seconds;
 }
 
+NarrowSums::Sums byte_products(NarrowSums::Sums sum, Words weights, Words /*x*/) {
+  static constexpr std::array<uint32_t, 4> kInputs{0x01020304};
+  return NarrowSums::dot(sum, weights, kInputs.data(), 0);
+}
+
 }  // namespace
 
 double measure_read_bandwidth() {
@@ -71,7 +76,7 @@ double measure_read_bandwidth() {
 }
 
 double measure_peak_rate(DType dtype) {
-  if (!is_float(format_of(dtype))) return peak_rate<NarrowSums::Sums, Words, NarrowSums::dot>(4);
+  if (!is_float(format_of(dtype))) return peak_rate<NarrowSums::Sums, Words, byte_products>(4);
   return visit_float_format(dtype, []<class Format>(Format) {
     return peak_rate<Floats, decltype(Format::input({}, 0)), Format::dot>(kBlock / Format::kSteps);
   });

@@ -1,6 +1,6 @@
 #pragma once
 
-// The primitives for AVX2 with FMA and F16C. vector.h says what each one does.
+// The primitives for AVX2 with FMA and F16C, with and without VNNI. vector.h says what each one does.
 
 #include <immintrin.h>
 
@@ -29,5 +29,15 @@ inline Words look_up_bytes(Words table, Words codes) {
 }
 
 inline Ints add_short_pairs(Shorts x) { return as<Ints>(_mm256_madd_epi16(as<__m256i>(x), _mm256_set1_epi16(1))); }
+
+#ifdef __AVXVNNI__
+#define PLAIT_BYTE_DOT
+constexpr int kByteDotBias = 0;
+
+inline Ints dot_bytes(Ints sum, Words unsigned_bytes, const uint32_t* words, int index) {
+  return as<Ints>(
+      _mm256_dpbusd_avx_epi32(as<__m256i>(sum), as<__m256i>(unsigned_bytes), as<__m256i>(splat(words[index]))));
+}
+#endif
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -50,7 +50,7 @@ inline Words look_up_bytes(Words table, Words codes) {
 inline Ints add_short_pairs(Shorts x) { return as<Ints>(_mm512_madd_epi16(as<__m512i>(x), _mm512_set1_epi16(1))); }
 
 #ifdef __AVX512BF16__
-#define PLAIT_DOT_INSTRUCTIONS
+#define PLAIT_BF16_DOT
 
 /// Two vectors as bf16, one after the other. Subnormals become 0, as the dot instruction would take them.
 inline Words pack_bf16(Floats first, Floats second) { return as<Words>(_mm512_cvtne2ps_pbh(second, first)); }
@@ -69,10 +69,14 @@ inline Words pair_halves(Halves first, Halves second) {
 
 /// sum + the two products of each lane's bf16 pairs.
 inline Floats dot_bf16(Floats sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b)); }
+#endif
 
-/// sum + the four products of each lane's bytes.
-inline Ints dot_bytes(Ints sum, Words unsigned_bytes, Words signed_bytes) {
-  return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(unsigned_bytes), as<__m512i>(signed_bytes)));
+#ifdef __AVX512VNNI__
+#define PLAIT_BYTE_DOT
+constexpr int kByteDotBias = 0;
+
+inline Ints dot_bytes(Ints sum, Words unsigned_bytes, const uint32_t* words, int index) {
+  return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(unsigned_bytes), as<__m512i>(splat(words[index]))));
 }
 #endif
 

@@ -30,6 +30,7 @@ using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;
 using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
 /// Two 16-bit values in each lane. Unsigned, so that sums may wrap around.
 using Shorts [[gnu::vector_size(4 * kLanes)]] = uint16_t;
+using SignedShorts [[gnu::vector_size(4 * kLanes)]] = int16_t;
 
 /// The same bits as another type.
 template <class To, class From>

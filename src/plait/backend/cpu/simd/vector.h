@@ -13,6 +13,10 @@
 //   multiply_byte_pairs(u, s)   u₀s₀ + u₁s₁ for each two bytes; may saturate beyond 16 bits
 //   look_up_bytes(table, codes) for each byte below 16, that entry of a table that is repeated every 16 bytes
 //   add_short_pairs(x)          each lane's two signed 16-bit halves, added
+//
+// One that defines PLAIT_BYTE_DOT also supplies:
+//
+//   dot_bytes(sum, u, words, i) sum + Σ (u - kByteDotBias)·s over each lane's four bytes, where s is words[i]'s
 
 #include <array>
 #include <cstring>
@@ -23,8 +27,10 @@
 #include "plait/backend/cpu/simd/avx512.h"
 #elif defined(__AVX2__)
 #include "plait/backend/cpu/simd/avx2.h"
+#elif defined(__aarch64__)
+#include "plait/backend/cpu/simd/neon.h"
 #else
-#include "plait/backend/cpu/simd/generic.h"
+#include "plait/backend/cpu/simd/sse2.h"
 #endif
 #include "plait/core/dtype.h"
 
@@ -82,6 +88,14 @@ inline Ints lane_numbers() {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
+#ifndef __AVX2__
+inline Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
+  const auto u = as<Shorts>(unsigned_bytes);
+  const auto s = as<Shorts>(signed_bytes);
+  return (u & 0xFF) * as<Shorts>(as<SignedShorts>(s << 8) >> 8) + (u >> 8) * as<Shorts>(as<SignedShorts>(s) >> 8);
+}
+#endif
+
 inline Floats abs(Floats x) { return as<Floats>(as<Words>(x) & 0x7FFFFFFF); }
 
 /// Adding this to a float below 2^22 rounds it to the nearest integer, which is left in the low bits.
@@ -96,7 +110,7 @@ inline Words round_to_bf16(Floats x) {
   return (abs(x) <= kInfinity ? rounded : bits | 0x400000) & 0xFFFF0000;  // Rounding could turn a NaN into 0.
 }
 
-#ifdef PLAIT_DOT_INSTRUCTIONS
+#ifdef PLAIT_BF16_DOT
 inline Halves to_bf16(Floats x) {
   return as<Halves>(_mm512_maskz_extracti64x4_epi64(0xF, as<__m512i>(pack_bf16(x, x)), 0));
 }

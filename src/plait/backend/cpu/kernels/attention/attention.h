@@ -34,7 +34,7 @@ inline Interval keys_of(Interval pages) { return {pages.begin * kPageTokens, pag
 /// scores[row][key] = x[row]·keys[key] for one page, whose panels have `blocks` blocks each.
 template <class Format>
 void score_page(const typename Format::InputBlock* x, int64_t rows, const typename Format::Block* keys, int64_t blocks,
-                float* scores, const void* upcoming, int64_t widening = 1) {
+                float* scores, const void* upcoming) {
   for (int64_t panel = 0; panel < kPageTokens / kPanel; ++panel) {
     multiply<Format>({.x = x,
                       .rows = rows,
@@ -42,8 +42,7 @@ void score_page(const typename Format::InputBlock* x, int64_t rows, const typena
                       .blocks = blocks,
                       .sums = scores + panel * kPanel,
                       .sums_stride = kSpanTokens,
-                      .upcoming = static_cast<const char*>(upcoming) + panel * blocks * sizeof *keys / widening,
-                      .prefetch_divisor = widening});
+                      .upcoming = static_cast<const char*>(upcoming) + panel * blocks * sizeof *keys});
   }
 }
 
@@ -70,8 +69,6 @@ concept AttentionHead =
       typename Head::Format;
       // How many tiles of rows reuse each loaded span.
       requires Head::kTilesPerTask > 0;
-      // How many bytes the loader yields for each stored byte.
-      requires Head::kWidening > 0;
       { head.rows() } -> std::same_as<int64_t>;
       // An interval that holds every key that `rows` see.
       { head.visible_keys(rows) } -> std::same_as<Interval>;
@@ -223,8 +220,8 @@ class AttentionKernel {
     for (int64_t page = pages.begin; page < pages.end; ++page) {
       const auto* keys = loader.keys(page);
       const void* upcoming = page + 1 < pages.end ? loader.stored_keys(page + 1) : loader.stored_values(pages.begin);
-      score_page<Format>(queries, rows.size(), keys, key_blocks_, &scores[(page - pages.begin) * kPageTokens], upcoming,
-                         Head::kWidening);
+      score_page<Format>(queries, rows.size(), keys, key_blocks_, &scores[(page - pages.begin) * kPageTokens],
+                         upcoming);
     }
 
     for (int64_t i = 0; i < rows.size(); ++i) {
@@ -245,8 +242,7 @@ class AttentionKernel {
                           .sums = part + panel * kPanel,
                           .sums_stride = stride_,
                           .resume = page > pages.begin,
-                          .upcoming = upcoming + panel,
-                          .prefetch_divisor = Head::kWidening});
+                          .upcoming = upcoming + panel});
       }
     }
     if constexpr (MayHideNonFinite<Head>) {

@@ -5,14 +5,6 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-/// int8 keys and values. The elements are in `F32Format`'s order, since attention widens them to f32 a page at a time.
-struct Int8KvFormat {
-  using Block = ElementBlock<int8_t>;
-
-  static Bytes narrow(Floats levels) { return convert<Bytes>(convert<Ints>(round(levels))); }
-  static int index(int input, int output) { return F32Format::index(input, output); }
-};
-
 template <class Visitor>
 auto visit_page_format(DType dtype, const Visitor& visitor) {
   return dtype == DType::int8 ? visitor(Int8KvFormat{}) : visit_float_format(dtype, visitor);

@@ -87,7 +87,6 @@ class StridedHead {
   using Format = WorkingFormat;
   /// With this many tiles, packing a span takes a few percent of the time that multiplying by it does.
   static constexpr int64_t kTilesPerTask = 288 / Format::kMaxRows;
-  static constexpr int64_t kWidening = 1;
 
   StridedHead(const Args& args, const ScoreRules& rules, int64_t index)
       : args_(args),

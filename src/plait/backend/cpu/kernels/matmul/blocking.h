@@ -13,7 +13,7 @@ struct Blocking {
   // For many rows, which are multiplied in bands of several tiles:
 
   /// Every band reads all the weights. With this many rows in a band, the arithmetic hides that reading.
-#ifdef PLAIT_DOT_INSTRUCTIONS
+#ifdef PLAIT_BYTE_DOT
   int64_t band_rows = 132;
 #else
   int64_t band_rows = 72;

@@ -62,7 +62,17 @@ struct F16Format : FmaFormat {
   }
 };
 
-#ifdef PLAIT_DOT_INSTRUCTIONS
+/// The levels of int8 keys and values. Attention applies their scales to its scores and weights.
+struct Int8KvFormat : FmaFormat {
+  using Block = ElementBlock<int8_t>;
+
+  static Bytes narrow(Floats levels) { return convert<Bytes>(convert<Ints>(round(levels))); }
+  static Pair<Floats> weights(const Block& block, int step) {
+    return {from_bytes(&block[index(step, 0)]), from_bytes(&block[index(step, kLanes)])};
+  }
+};
+
+#ifdef PLAIT_BF16_DOT
 
 /// A lane holds one output's weights for inputs 2k and 2k + 1. Activations are rounded to bf16 too.
 struct Bf16Layout {
@@ -126,7 +136,7 @@ auto visit_float_format(DType dtype, const Visitor& visitor) {
 /// are bf16 and the CPU has the bf16 dot instruction.
 template <class Visitor>
 void visit_working_format([[maybe_unused]] DType dtype, const Visitor& visitor) {
-#ifdef PLAIT_DOT_INSTRUCTIONS
+#ifdef PLAIT_BF16_DOT
   if (dtype == DType::bf16) return visitor(Bf16Format{});
 #endif
   visitor(F32Format{});

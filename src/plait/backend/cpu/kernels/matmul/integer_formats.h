@@ -4,9 +4,9 @@
 // or 32 inputs, and a group's products are summed exactly. A step multiplies four consecutive inputs. The byte
 // instructions need one unsigned operand, so a weight enters as its level plus an offset.
 //
-// Without VNNI, bytes multiply into 16-bit pairs, and widening every pair takes half as many instructions again. So
-// where possible a group is summed in 16 bits, the first pair of each step in one half of a lane and the second pair in
-// the other:
+// Without a dot instruction for them, bytes multiply into 16-bit pairs, and widening every pair takes half as many
+// instructions again. So where possible a group is summed in 16 bits, the first pair of each step in one half of a lane
+// and the second pair in the other:
 //
 //   - if weights take all 8 bits, the scale of x keeps the sum of each pair within 128, so that no pair of products
 //     saturates;
@@ -22,37 +22,54 @@
 namespace plait::cpu::PLAIT_ISA {
 
 constexpr float kLargestNarrowNorm = 181;
-/// Each sum takes an integer and a float register.
-constexpr int kMaxIntegerRows = kRegisters == 32 ? 6 : 4;
+/// Two integer sums for each row take all the registers of AVX2. SSE2 needs more of them for a product.
+constexpr int kMaxIntegerRows = kRegisters == 16 && kLanes == 4 ? 4 : 6;
 
 /// One row's activations for a group of inputs.
 template <int kGroup>
 struct InputGroup {
   std::array<uint32_t, kGroup / 4> bytes;
-  uint32_t start;  // Sums start from -offset·Σx, which cancels the weights' offset.
+  uint32_t start;  // Sums start from (kByteDotBias - offset)·Σx, which cancels the weights' offset.
   float scale;
-  float sum;  // Of the activations before rounding, to multiply a minimum.
+  float sum;  // Of the activations after rounding, to multiply a minimum.
 };
+
+// The ways to sum a group. `dot` adds the products of one step, and `start_from` takes the sums that a group's first
+// pairs and its second pairs are to start from.
 
 struct WideSums {
   using Sums = Ints;
+  static constexpr bool kHasStart = true;
   static Words start_from(Words first_pairs, Words second_pairs) { return first_pairs + second_pairs; }
-#ifdef PLAIT_DOT_INSTRUCTIONS
-  static Sums dot(Sums sum, Words weights, Words x) { return dot_bytes(sum, weights, x); }
+#ifdef PLAIT_BYTE_DOT
+  static Sums dot(Sums sum, Words weights, const uint32_t* x, int step) { return dot_bytes(sum, weights, x, step); }
 #else
-  static Sums dot(Sums sum, Words weights, Words x) { return sum + add_short_pairs(multiply_byte_pairs(weights, x)); }
+  static Sums dot(Sums sum, Words weights, const uint32_t* x, int step) {
+    return sum + add_short_pairs(multiply_byte_pairs(weights, splat(x[step])));
+  }
 #endif
   static Floats total(Sums sum) { return convert<Floats>(sum); }
 };
 
-#ifdef PLAIT_DOT_INSTRUCTIONS
+#ifdef PLAIT_BYTE_DOT
 using NarrowSums = WideSums;
+using UnsignedSums = WideSums;
 #else
+constexpr int kByteDotBias = 0;
+
 struct NarrowSums {
   using Sums = Shorts;
+  static constexpr bool kHasStart = true;
   static Words start_from(Words first_pairs, Words second_pairs) { return (first_pairs & 0xFFFF) | second_pairs << 16; }
-  static Sums dot(Sums sum, Words weights, Words x) { return sum + multiply_byte_pairs(weights, x); }
+  static Sums dot(Sums sum, Words weights, const uint32_t* x, int step) {
+    return sum + multiply_byte_pairs(weights, splat(x[step]));
+  }
   static Floats total(Sums sum) { return convert<Floats>(add_short_pairs(sum)); }
+};
+
+/// For levels that have no offset, which saves an addition in each group.
+struct UnsignedSums : NarrowSums {
+  static constexpr bool kHasStart = false;
 };
 #endif
 

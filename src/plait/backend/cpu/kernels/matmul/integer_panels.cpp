@@ -38,8 +38,9 @@ IntegerPanels::IntegerPanels(const PackedMatrix& matrix)
   if (!has_kernels(format)) fail_unsupported_format(format, Device::cpu);
   bits = format.element.bits == 7 ? 8 : std::max<int>(format.element.bits, 2);
   group = std::min(format.scale.block, kBlock);
-  offset = 1 << (format.element.bits - 1);
-  largest_byte = 2 * offset - 1;
+  largest_byte = (1 << format.element.bits) - 1;
+  // A shift moves the levels anyway, so they are centred only where that keeps their sums within 16 bits.
+  offset = format.shift != Shift::none && bits == 4 ? 0 : (largest_byte + 1) / 2;
   if (format.element == kCodeNumber) {
     const auto [lowest, highest] = std::ranges::minmax(format.code_book);
     offset = -lowest;

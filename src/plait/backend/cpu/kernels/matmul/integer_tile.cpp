@@ -1,5 +1,7 @@
 #include "plait/backend/cpu/kernels/matmul/integer_tile.h"
 
+#include "plait/backend/cpu/kernels/matmul/byte_matrices.h"
+
 namespace plait::cpu::PLAIT_ISA {
 namespace {
 
@@ -30,7 +32,8 @@ auto group_products(const InputGroup<Stored::kGroup>* x, const Chunks<Scales, kP
   constexpr int kSteps = Stored::kGroup / 4;
   constexpr int kLines = ceil_div(Stored::kStoredVectors * sizeof(Words), kCacheLine);
   std::array<typename Exact::Sums, kPanels * kRows * 2> sums;
-  unrolled<kPanels * kRows * 2>([&](int i) { sums[i] = as<typename Exact::Sums>(splat(x[i / 2 % kRows].start)); });
+  unrolled<kPanels * kRows * 2>(
+      [&](int i) { sums[i] = as<typename Exact::Sums>(splat(Exact::kHasStart ? x[i / 2 % kRows].start : 0)); });
   unrolled<kSteps>([&](int step) {
     unrolled<kPanels>([&](int panel) {
       const Words* stored = chunks.elements + panel * chunks.stride;
@@ -45,7 +48,7 @@ auto group_products(const InputGroup<Stored::kGroup>* x, const Chunks<Scales, kP
       unrolled<kRows * 2>([&](int i) {
         auto& sum = sums[panel * kRows * 2 + i];
         // Left to itself, the compiler would put off the additions, and spill the products.
-        sum = force_register(Exact::dot(sum, weights[i % 2], splat(x[i / 2].bytes[step])));
+        sum = force_register(Exact::dot(sum, weights[i % 2], x[i / 2].bytes.data(), step));
       });
     });
   });
@@ -69,25 +72,34 @@ void multiply_chunks(const IntegerTile& tile, Chunks<Scales, kPanels> chunks) {
   if (kSumsFit) unrolled<kSums>([&](int i) { held[i] = stored_sums[i]; });
 
   for (int64_t group = 0; group < groups; ++group, x += kRows, chunks.elements += Stored::kStoredVectors) {
-    const auto products = group_products<Stored, Exact, kRows>(x, chunks, code_book);
+    const auto products = [&] {
+      if constexpr (kUnpacksAsMatrices && std::is_same_v<Scales, UnpackedScales>) {
+        return matrix_products<kRows>(x, chunks.elements);
+      } else {
+        return group_products<Stored, Exact, kRows>(x, chunks, code_book);
+      }
+    }();
     // Otherwise the compiler also keeps a copy of each sum on the stack, and stores both.
     if constexpr (!kSumsFit) sums = hide_address(sums);
     const int64_t block = group >> groups_per_scale_log2;
     unrolled<kPanels>([&](int panel) {
       const Scales& scales = chunks.scales[panel];
       const Pair<Floats> scale = scales.scale(block);
-      const auto add_products = [&](const auto& plus_minimum) {
-        unrolled<kRows>([&](int row) {
-          const Floats x_scale = splat(x[row].scale);
-          unrolled<2>([&](int half) {
-            const int i = (panel * kRows + row) * 2 + half;
-            sums[i] = fma(Exact::total(products[i]), scale[half] * x_scale, plus_minimum(sums[i], row, half));
-          });
+      const auto add_terms = [&](const auto& term) {
+        unrolled<kRows * 2>([&](int i) {
+          Floats& sum = sums[panel * kRows * 2 + i];
+          sum = term(Exact::total(products[panel * kRows * 2 + i]), x[i / 2], i % 2, sum);
         });
       };
-      if (!scales.has_minima()) return add_products([](Floats sum, int, int) { return sum; });
+      if (!scales.has_minima()) {
+        return add_terms([&](Floats product, const auto& own, int half, Floats sum) {
+          return fma(product, scale[half] * own.scale, sum);
+        });
+      }
       const Pair<Floats> minimum = scales.minimum(block, scale);
-      add_products([&](Floats sum, int row, int half) { return fma(minimum[half], splat(x[row].sum), sum); });
+      add_terms([&](Floats product, const auto& own, int half, Floats sum) {
+        return fma(product, scale[half] * own.scale, fma(minimum[half], splat(own.sum), sum));
+      });
     });
   }
   if (kSumsFit) unrolled<kSums>([&](int i) { stored_sums[i] = held[i]; });
@@ -112,12 +124,13 @@ template <class Stored>
 [[gnu::flatten]] void unpack_chunk(const IntegerPanels& panels, std::byte* chunk, int64_t groups, UnpackedChunk& out) {
   panels.expand_scales(chunk, groups, out.scales);
   const Words* stored = out.bytes = panels.elements(chunk, groups);
-  if (Stored::kStoredVectors == Stored::kVectors) return;
+  if (Stored::kStoredVectors == Stored::kVectors && !kUnpacksAsMatrices) return;
   const Words code_book = panels.code_book;
   Words* bytes = out.memory.data();
   out.bytes = bytes;
   for (int64_t group = 0; group < groups; ++group, stored += Stored::kStoredVectors, bytes += Stored::kVectors) {
-    unrolled<Stored::kVectors>([&](int i) { bytes[i] = Stored::read(stored, i, code_book); });
+    const auto read = [&](int i) { return Stored::read(stored, i, code_book); };
+    unrolled<Stored::kVectors>([&](int i) { bytes[i] = kUnpacksAsMatrices ? matrix_of_weights(i, read) : read(i); });
   }
 }
 
@@ -129,7 +142,7 @@ constexpr IntegerKernels kKernels = [] {
   }(std::make_integer_sequence<int, kMaxIntegerRows>{});
   // Each kernel takes time to compile, so only the commonest elements get one for every number of rows.
   constexpr int kBits = 8 * Stored::kStoredVectors / Stored::kVectors;
-  constexpr bool kIsCommon = Stored::kGroup == 32 && kBits >= 4;
+  constexpr bool kIsCommon = Stored::kGroup == 32 ? kBits >= 4 : kBits == 6;
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     kernels.on_stored = {nullptr, multiply_stored<Stored, Exact, kIndex + 1, 0>...};
   }(std::make_integer_sequence<int, kIsCommon ? kMaxIntegerRows : 1>{});
@@ -143,6 +156,9 @@ const IntegerKernels& IntegerKernels::of(const IntegerPanels& panels) {
   return *visit_elements(panels, [&]<int kBits, int kGroup, bool kIsCode>(Elements<kBits, kGroup, kIsCode> stored) {
     if constexpr (kBits == 8 || kIsCode) {
       if (panels.needs_wide_sums()) return &kKernels<decltype(stored), WideSums>;
+    }
+    if constexpr (kBits == 4 && kGroup == 32 && !kIsCode) {
+      if (panels.offset == 0) return &kKernels<decltype(stored), UnsignedSums>;
     }
     return &kKernels<decltype(stored), NarrowSums>;
   });

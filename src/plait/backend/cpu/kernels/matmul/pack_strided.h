@@ -187,7 +187,7 @@ template <class Format, class Source>
 template <class Format, class Source>
 [[gnu::noinline, gnu::flatten]] void pack_along(typename Format::Block& block, int half, const Source& source,
                                                 PatchCorner corner) {
-#ifdef PLAIT_DOT_INSTRUCTIONS
+#ifdef PLAIT_BF16_DOT
   if (!std::is_same_v<Format, F32Format> && source.dtype == DType::bf16 &&
       holds_dense(source, corner, kBlock, kLanes)) {
     const auto row = [&](int k) { return load<Halves>(source.address(corner.row + k) + 2 * corner.column); };

@@ -42,20 +42,18 @@ void quantize_groups(const IntegerPanels& panels, const GroupColumns<kGroup>& x,
   // Beside its level, each word holds kRounder's bits, once for every input.
   Pair<Words> levels;
   levels.fill(splat(0U - kGroup / 2 * as<uint32_t>(kRounder)));
-  Pair<Floats> sums{};
   std::array<Words, kGroup / 4> steps;
   unrolled<kGroup / 4>([&](int step) {
     steps[step] = step_bytes(step, [&](int k) {
       const auto level = as<Words>(fma(x[k], inverse_scale, splat(kRounder)));
       levels[k / 2 % 2] += level;
-      sums[k % 2] += x[k];
       return level;
     });
   });
-  for (Words& half : levels) half *= static_cast<uint32_t>(-panels.offset);
+  const Floats sum = convert<Floats>(as<Ints>(levels[0] + levels[1])) * scale;
+  for (Words& half : levels) half *= static_cast<uint32_t>(kByteDotBias - panels.offset);
   const Words start =
       is_wide ? WideSums::start_from(levels[0], levels[1]) : NarrowSums::start_from(levels[0], levels[1]);
-  const Floats sum = sums[0] + sums[1];
   for (int64_t lane = 0; lane < count; ++lane) {
     unrolled<kGroup / 4>([&](int step) { out[lane].bytes[step] = steps[step][lane]; });
     out[lane].start = start[lane];

@@ -13,7 +13,9 @@ class Microkernel {
   using InputBlock = typename Format::InputBlock;
   using Accumulators = std::array<std::array<Floats, 2 * kPanels>, kRows>;
 
-  static constexpr int kStepBytes = sizeof(Block) / Format::kSteps;
+  /// The steps that share a prefetch, and the bytes of weights that they read.
+  static constexpr int kStepsPerLine = std::max<int>(kCacheLine * Format::kSteps / sizeof(Block), 1);
+  static constexpr int kStepBytes = kStepsPerLine * sizeof(Block) / Format::kSteps;
 
   explicit Microkernel(const Tile<Format>& tile)
       : panel_stride_(tile.panel_stride),
@@ -43,10 +45,12 @@ class Microkernel {
 
   void add_block(Accumulators& sums, const InputBlock* x, const Block* block) {
     const char* next_inputs = reinterpret_cast<const char*>(x + 2 * kRows);
-    for (int step = 0; step < Format::kSteps; ++step) {
+    for (int first = 0; first < Format::kSteps; first += kStepsPerLine) {
       prefetch_ahead();
-      if (kRows > 6) __builtin_prefetch(next_inputs + step * (kRows * sizeof(InputBlock) / Format::kSteps));
-      unrolled<kPanels>([&](int panel) {
+      if (kRows > 6) __builtin_prefetch(next_inputs + first * (kRows * sizeof(InputBlock) / Format::kSteps));
+      unrolled<kStepsPerLine * kPanels>([&](int i) {
+        const int step = first + i / kPanels;
+        const int panel = i % kPanels;
         const auto weights = Format::weights(block[panel * panel_stride_], step);
         unrolled<kRows>([&](int row) {
           const auto input = Format::input(x[row], step);
@@ -57,7 +61,7 @@ class Microkernel {
     }
   }
 
-  /// Prefetches this tile's share of the upcoming weights, for one step.
+  /// Prefetches this tile's share of the upcoming weights, for those steps.
   void prefetch_ahead() {
     constexpr int kLocality = kPanels > 1 ? 3 : 2;  // Streams go to L1. A whole panel would not fit, and goes to L2.
     unrolled<kPanels>([&](int panel) {
@@ -92,5 +96,6 @@ void multiply(const Tile<Format>& tile) {
 template void multiply(const Tile<F32Format>&);
 template void multiply(const Tile<Bf16Format>&);
 template void multiply(const Tile<F16Format>&);
+template void multiply(const Tile<Int8KvFormat>&);
 
 }  // namespace plait::cpu::PLAIT_ISA

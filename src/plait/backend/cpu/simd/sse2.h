@@ -1,10 +1,8 @@
 #pragma once
 
-// The primitives in portable vector code, which compiles to SSE2 or NEON. vector.h says what each one does.
+// The primitives for SSE2, which every x86-64 CPU has. vector.h says what each one does.
 
-#ifdef __aarch64__
-#include <arm_neon.h>
-#endif
+#include <emmintrin.h>
 
 #include <array>
 #include <cmath>
@@ -23,17 +21,6 @@ inline bool any(Ints mask) {
   const auto halves = as<std::array<uint64_t, 2>>(mask);
   return (halves[0] | halves[1]) != 0;
 }
-
-#ifdef __aarch64__
-
-inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-inline Floats from_f16(Halves halves) { return vcvt_f32_f16(as<float16x4_t>(halves)); }
-inline Halves to_f16(Floats x) { return as<Halves>(vcvt_f16_f32(x)); }
-inline Words look_up_bytes(Words table, Words codes) {
-  return as<Words>(vqtbl1q_u8(as<uint8x16_t>(table), as<uint8x16_t>(codes)));
-}
-
-#else
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -65,16 +52,6 @@ inline Halves to_f16(Floats x) {
   return convert<Halves>(half | ((as<Words>(x) >> 16) & 0x8000));
 }
 
-#endif
-
-using SignedShorts [[gnu::vector_size(4 * kLanes)]] = int16_t;
-
-inline Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
-  const auto u = as<Shorts>(unsigned_bytes);
-  const auto s = as<Shorts>(signed_bytes);
-  return (u & 0xFF) * as<Shorts>(as<SignedShorts>(s << 8) >> 8) + (u >> 8) * as<Shorts>(as<SignedShorts>(s) >> 8);
-}
-
-inline Ints add_short_pairs(Shorts x) { return (as<Ints>(as<Words>(x) << 16) >> 16) + (as<Ints>(x) >> 16); }
+inline Ints add_short_pairs(Shorts x) { return as<Ints>(_mm_madd_epi16(as<__m128i>(x), _mm_set1_epi16(1))); }
 
 }  // namespace plait::cpu::PLAIT_ISA
