@@ -25,6 +25,27 @@ const nb::dlpack::dltensor* tensor_in(nb::handle capsule) {
                    : static_cast<const nb::dlpack::dltensor*>(pointer);
 }
 
+/// Fills `view` through DLPack's C interface, which takes a tenth of a capsule's time. Returns false if the value's
+/// class lacks that, as PyTorch's does before 2.10, or if the value is not a plain tensor.
+bool view_directly(nb::handle value, nb::dlpack::dltensor& view) {
+  struct ExchangeApi {
+    std::array<uint32_t, 2> version;
+    std::array<void*, 4> other_entries;
+    int (*view_of)(void* object, nb::dlpack::dltensor* out);
+  };
+  static PyObject* const kApiName = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  static PyObject* const kIsNegated = PyUnicode_InternFromString("is_neg");
+  const nb::object capsule = nb::getattr(value.type(), kApiName, nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return false;
+  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  // A view such as `z.conj().imag` has its sign in a flag, which DLPack drops.
+  const bool is_plain = api->version[0] == 1 && api->view_of != nullptr &&
+                        nb::steal(PyObject_CallMethodNoArgs(value.ptr(), kIsNegated)).ptr() == Py_False &&
+                        api->view_of(value.ptr(), &view) == 0 && view.data != nullptr;
+  PyErr_Clear();
+  return is_plain;
+}
+
 }  // namespace
 
 nb::handle Arguments::find(const char* name) const {
@@ -39,15 +60,18 @@ TensorView Arguments::tensor(const char* name, bool may_be_int4, DType last_type
     return std::string(nb::str(nb::handle(nb::getattr(value, attribute))).c_str());
   };
   const char* places = gpu_ != nullptr ? "the CPU or an NVIDIA GPU" : "the CPU";
-  const nb::object& capsule = capsules_.emplace_back(nb::steal(PyObject_CallOneArg(to_dlpack_.ptr(), value.ptr())));
-  if (!capsule) {
+  nb::dlpack::dltensor direct;
+  const bool is_direct = view_directly(value, direct);
+  const nb::object& owner = owners_.emplace_back(
+      is_direct ? nb::borrow(value) : nb::steal(PyObject_CallOneArg(to_dlpack_.ptr(), value.ptr())));
+  if (!owner) {
     const nb::python_error error;
     require<InvalidType>(nb::hasattr(value, "layout"), name, " must be a tensor, got ", class_name(value));
     require(!describe("dtype").starts_with("torch.float8") || describe("layout") != "torch.strided", name, " is of ",
             describe("dtype"), ", which needs PyTorch 2.10 or later and a tensor on ", places);
     fail(name, " must be a dense tensor on ", places, ", got a ", describe("layout"), " one on ", describe("device"));
   }
-  const nb::dlpack::dltensor* shared = tensor_in(capsule);
+  const nb::dlpack::dltensor* shared = is_direct ? &direct : tensor_in(owner);
   const auto [device_type, gpu] = shared->device;
   const bool on_gpu = gpu_ != nullptr && device_type == nb::device::cuda::value;
   if (on_gpu) {

@@ -54,7 +54,7 @@ class Arguments {
   nb::handle values_;
   nb::handle to_dlpack_;
   std::optional<int>* gpu_;
-  std::vector<nb::object> capsules_;
+  std::vector<nb::object> owners_;
 };
 
 }  // namespace plait::python

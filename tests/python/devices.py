@@ -65,7 +65,7 @@ def on_gpu(kernel, gpu_of=lambda name: None if name in _LEFT_ON_HOST else 0):
             if not isinstance(value, torch.Tensor) or gpu_of(name) is None:
                 return value
             if not REAL_GPU:
-                gpus[id(alias := value.detach())] = gpu_of(name)
+                gpus[id(alias := value.detach().as_subclass(_InCapsule))] = gpu_of(name)
                 return alias
             host = value.untyped_storage()
             _, copy = copies.setdefault(host.data_ptr(), (host, host.cuda()))
@@ -83,6 +83,12 @@ def on_gpu(kernel, gpu_of=lambda name: None if name in _LEFT_ON_HOST else 0):
             host.copy_(copy)
 
     return run
+
+
+class _InCapsule(torch.Tensor):
+    """A tensor that can be shared only as a capsule, in which its device can be changed."""
+
+    __dlpack_c_exchange_api__ = None
 
 
 def _relabel(capsule, gpu):

@@ -1,20 +1,20 @@
-"""Operators on jagged tensors, with FBGEMM's names."""
+"""Operators on jagged tensors, with FBGEMM's names. On a small batch the general way to call a kernel would take as
+long as the kernel does, so the usual calls launch theirs directly."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from plait.ops._operator import Arguments, Gradients, Operator, Tensors, is_recording, launch
+from plait.ops._operator import Arguments, Gradients, Operator, Tensors, is_unwatched, launch
 
 MAX_LEVELS = 4
 
 
 def asynchronous_complete_cumsum(x: Tensor) -> Tensor:
     """Offsets from lengths: n integers give n + 1, from 0. A matrix gives them for each row."""
-    if type(x) is not Tensor or x.ndim != 1 or is_recording():
+    if x is None or not is_unwatched(x) or x.ndim != 1:
         return _cumsum({"x": x})[0]
-    # The usual call is so short that the general way would double its time.
     out = x.new_empty(x.numel() + 1)
     launch("asynchronous_complete_cumsum", {"x": x, "out": out})
     return out
@@ -26,10 +26,14 @@ def jagged_to_padded_dense(
     """`[total, D]` as `[B, *max_lengths, D]`, padded or cut. Both lists have an entry for each jagged level."""
     name = "jagged_to_padded_dense"
     arguments = _levels(name, offsets) | {"values": _contiguous(name, "values", values)}
-    if not isinstance(max_lengths, Sequence) or len(max_lengths) != len(offsets) or min(max_lengths) < 0:
+    if not isinstance(max_lengths, (list, Sequence)) or len(max_lengths) != len(offsets) or min(max_lengths) < 0:
         raise ValueError(f"{name}: max_lengths must list {len(offsets)} lengths of 0 or more, got {max_lengths}")
     padding = values.new_full((1,), padding_value) if str(padding_value) not in ("0", "0.0") else None
-    return _to_dense(arguments | {"max_lengths": max_lengths, "padding": padding})[0]
+    arguments["max_lengths"], arguments["padding"] = max_lengths, padding
+    if not is_unwatched(values, *offsets):
+        return _to_dense(arguments)[0]
+    launch(name, arguments := arguments | _allocate_dense(arguments))
+    return arguments["dense"]  # type: ignore[no-any-return]
 
 
 def dense_to_jagged(
@@ -61,6 +65,9 @@ def permute_2D_sparse_data(
         except (IndexError, RuntimeError):  # The kernel says what is wrong.
             permuted_lengths_sum = 0
     arguments["total"] = max(permuted_lengths_sum, 0)
+    if is_unwatched(permute, lengths, values, weights):
+        launch(name, arguments := arguments | _allocate_permuted(arguments))
+        return arguments["out_lengths"], arguments["out_values"], arguments.get("out_weights")
     tracked = [key for key, tensor in given.items() if tensor.requires_grad]
     permuted = _permute(arguments | {key: arguments[key].detach() for key in tracked})
     if torch.is_grad_enabled() and tracked:
@@ -76,14 +83,18 @@ def _contiguous(operation: str, name: str, tensor: Tensor) -> Tensor:
 
 
 def _levels(operation: str, offsets: Sequence[Tensor]) -> Arguments:
-    if not isinstance(offsets, (list, tuple)) or not all(isinstance(level, Tensor) for level in offsets):
-        raise TypeError(f"{operation}: offsets must be a list of tensors, one for each jagged level")
-    if not 1 <= len(offsets) <= MAX_LEVELS or any(level.ndim != 1 or level.shape[0] == 0 for level in offsets):
+    levels: Arguments = {}
+    for depth, level in enumerate(offsets if isinstance(offsets, (list, tuple)) else [None]):
+        if not isinstance(level, Tensor):
+            raise TypeError(f"{operation}: offsets must be a list of tensors, one for each jagged level")
+        if level.ndim == 1 and level.numel() > 0:
+            levels[f"offsets{depth}"] = level
+    if not 1 <= len(levels) == len(offsets) <= MAX_LEVELS:
         shapes = [[*level.shape] for level in offsets]
         raise ValueError(
             f"{operation}: offsets must be 1 to {MAX_LEVELS} vectors that start with 0, got shapes {shapes}"
         )
-    return {f"offsets{depth}": level for depth, level in enumerate(offsets)}
+    return levels
 
 
 def _allocate_dense(arguments: Arguments) -> Tensors:
@@ -97,9 +108,16 @@ def _allocate_values(arguments: Arguments) -> Tensors:
 
 
 def _allocate_permuted(arguments: Arguments) -> Tensors:
-    rows = {"lengths": arguments["permute"].numel(), "values": arguments["total"], "weights": arguments["total"]}
-    given = [name for name in rows if name in arguments]
-    return {f"out_{name}": arguments[name].new_empty(rows[name], *arguments[name].shape[1:]) for name in given}
+    def room(like: Tensor, rows: int) -> Tensor:
+        return like.new_empty(rows) if like.ndim == 1 else like.new_empty(rows, *like.shape[1:])
+
+    outputs = {
+        "out_lengths": room(arguments["lengths"], arguments["permute"].numel()),
+        "out_values": room(arguments["values"], arguments["total"]),
+    }
+    if "weights" in arguments:
+        outputs["out_weights"] = room(arguments["weights"], arguments["total"])
+    return outputs
 
 
 def _reversed_by(kernel: str, source: str, result: str) -> Gradients:

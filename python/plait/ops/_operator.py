@@ -40,7 +40,15 @@ def _device_type(tensor: object) -> str:
 
 def is_recording() -> bool:
     """Whether PyTorch is making a graph, in which only registered operators appear."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return torch.compiler.is_compiling() or torch._C._is_tracing()  # type: ignore[attr-defined, no-any-return]
+
+
+def is_unwatched(*tensors: Tensor | None) -> bool:
+    """Whether a kernel may simply run on these: they are plain tensors, and no graph or gradient is wanted."""
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) is not Tensor or tensor.requires_grad):
+            return False
+    return not is_recording()
 
 
 def as_indices(name: str, indices: Indices | None) -> Tensor | None:

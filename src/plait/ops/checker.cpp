@@ -101,8 +101,8 @@ const Argument& Argument::within(Interval range) const {
 
 const Argument& Argument::ascending() const {
   for (int64_t i = 1; i < tensor_.shape[0]; ++i) {
-    expect(index_of(tensor_, i - 1) <= index_of(tensor_, i), "not decrease, got ", index_of(tensor_, i), " after ",
-           index_of(tensor_, i - 1), " at [", i, ']');
+    const auto [before, value] = std::pair(index_of(tensor_, i - 1), index_of(tensor_, i));
+    if (value < before) expect(false, "not decrease, got ", value, " after ", before, " at [", i, ']');
   }
   return *this;
 }

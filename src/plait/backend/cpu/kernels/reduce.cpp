@@ -30,7 +30,7 @@ struct HalfElements {
   static Floats read(const std::byte* source) { return load_as_floats(source, kType, kCount); }
   // Not to_bf16, which flushes subnormals on some CPUs.
   static void write(std::byte* out, Floats x) {
-    store_some(out, kCount, kType == DType::f16 ? to_f16(x) : convert<Halves>(round_to_bf16(x) >> 16));
+    store_some(out, kCount, kType == DType::f16 ? to_f16(x) : upper_halves(round_to_bf16(x)));
   }
 };
 

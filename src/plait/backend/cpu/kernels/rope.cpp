@@ -64,6 +64,9 @@ struct Rotation {
   /// out = x∘cos + rot(x)∘sin, or backwards, x∘cos - rot(x∘sin).
   template <class Typed, class Table>
   [[gnu::always_inline]] void rotate(bool backwards, Typed x, Table cosines, Table sines, Typed out) const {
+    if constexpr (std::is_same_v<Before, PairLayout<false>> && std::is_same_v<Table, DenseRow<DType::bf16>>) {
+      if (!backwards && run % kPanel == 0) return rotate_bf16(x.data, cosines.data, sines.data, out.data);
+    }
     for_pairs([&](ChannelPairs pairs) __attribute__((always_inline)) {
       const auto [cos_a, cos_b] = After{run}.load(cosines, pairs);
       const auto [sin_a, sin_b] = After{run}.load(sines, pairs);
@@ -75,6 +78,27 @@ struct Rotation {
         After{run}.store(out, pairs, a * cos_a - b * sin_a, b * cos_b + a * sin_b);
       }
     });
+  }
+
+  /// The usual case. Even and odd channels are rotated apart, which needs no shuffle.
+  [[gnu::always_inline]] void rotate_bf16(const std::byte* x, const std::byte* cosines, const std::byte* sines,
+                                          std::byte* out) const {
+    using Row = DenseRow<DType::bf16>;
+    for (int64_t chunk = 0; chunk < channels; chunk += 2 * run) {
+      for (int64_t i = chunk; i < chunk + run; i += kPanel) {
+        const int64_t at_a = i * Row::kBytes;
+        const int64_t at_b = (i + run) * Row::kBytes;
+        const Pair<Floats> a = Row::load_two(x + at_a);
+        const Pair<Floats> b = Row::load_two(x + at_b);
+        const auto write = [&](int64_t at, const Pair<Floats>& own, const Pair<Floats>& turned) {
+          const Pair<Floats> cos = Row::load_two(cosines + at);
+          const Pair<Floats> sin = Row::load_two(sines + at);
+          Row::store_two(out + at, own[0] * cos[0] + turned[0] * sin[0], own[1] * cos[1] + turned[1] * sin[1]);
+        };
+        write(at_a, a, {-b[0], -b[1]});
+        write(at_b, b, a);
+      }
+    }
   }
 
   /// dcos += dy∘x and dsin += dy∘rot(x)

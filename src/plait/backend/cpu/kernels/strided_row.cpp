@@ -69,7 +69,7 @@ void StridedRow::store(int64_t i, Floats x) const {
   switch (dtype) {
     case DType::bf16: return scatter(first, stride, count, to_bf16(x));
     case DType::f16: return scatter(first, stride, count, to_f16(x));
-    case DType::int8: return scatter(first, stride, count, convert<Bytes>(convert<Ints>(to_level(x))));
+    case DType::int8: return scatter(first, stride, count, lowest_bytes(as<Words>(convert<Ints>(to_level(x)))));
     case DType::int4: return store_nibbles(first, count, x);
     default: return scatter(first, stride, count, x);
   }

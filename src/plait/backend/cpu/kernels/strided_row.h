@@ -58,6 +58,21 @@ struct DenseRow {
     }
   }
 
+  /// Two vectors' worth of elements, in the order that is quickest: for bf16 the even ones and then the odd ones.
+  [[gnu::always_inline]] static std::array<Floats, 2> load_two(const std::byte* first) {
+    if constexpr (kDtype == DType::bf16) {
+      const auto both = PLAIT_ISA::load<Words>(first);
+      return {low_bf16(both), high_bf16(both)};
+    }
+    return {load_as_floats(first, kDtype, kLanes), load_as_floats(first + kLanes * kBytes, kDtype, kLanes)};
+  }
+  [[gnu::always_inline]] static void store_two(std::byte* first, Floats a, Floats b) {
+    if constexpr (kDtype == DType::bf16) return PLAIT_ISA::store(first, join_bf16(a, b));
+    const DenseRow row({.data = first});
+    row.store(0, kLanes, a);
+    row.store(kLanes, kLanes, b);
+  }
+
   std::byte* data;
   int64_t size;
 };
@@ -97,14 +112,10 @@ template <class Value>
   });
 }
 
-/// Copies a short row, and prefetches as many bytes of `next`, if given.
-[[gnu::always_inline]] inline void copy_bytes(std::byte* out, const std::byte* source, int64_t bytes,
-                                              const std::byte* next = nullptr) {
+/// Copies a short row.
+[[gnu::always_inline]] inline void copy_bytes(std::byte* out, const std::byte* source, int64_t bytes) {
   int64_t i = 0;
-  for (; i + int64_t{sizeof(Words)} <= bytes; i += sizeof(Words)) {
-    if (next != nullptr && i % kCacheLine == 0) prefetch_line(next + i);
-    store(out + i, load<Words>(source + i));
-  }
+  for (; i + int64_t{sizeof(Words)} <= bytes; i += sizeof(Words)) store(out + i, load<Words>(source + i));
   if (i < bytes) std::memcpy(out + i, source + i, bytes - i);
 }
 

@@ -16,6 +16,15 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 inline Floats from_f16(Halves halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }
 inline Halves to_f16(Floats x) { return as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 inline Words widen(Halves halves) { return as<Words>(_mm256_cvtepu16_epi32(as<__m128i>(halves))); }
+inline Halves upper_halves(Words words) {
+  const __m256i packed = _mm256_shuffle_epi8(as<__m256i>(words), _mm256_set1_epi64x(0x0F0E0B0A07060302));
+  return as<Halves>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
+}
+inline Bytes lowest_bytes(Words words) {
+  const __m256i packed = _mm256_shuffle_epi8(as<__m256i>(words), _mm256_set1_epi32(0x0C080400));
+  const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1));
+  return as<Bytes>(_mm_cvtsi128_si64(both));
+}
 inline Floats from_bytes(const int8_t* bytes) {
   return convert<Floats>(as<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes))));
 }

@@ -19,6 +19,8 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 inline Floats from_f16(Halves halves) { return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves)); }
 inline Halves to_f16(Floats x) { return as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT)); }
 inline Words widen(Halves halves) { return as<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, as<__m256i>(halves))); }
+inline Halves upper_halves(Words words) { return convert<Halves>(words >> 16); }
+inline Bytes lowest_bytes(Words words) { return convert<Bytes>(words); }
 inline Floats from_bytes(const int8_t* bytes) {
   return convert<Floats>(as<Ints>(_mm512_maskz_cvtepi8_epi32(kAllLanes, _mm_loadu_epi8(bytes))));
 }

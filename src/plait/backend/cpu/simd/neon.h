@@ -16,6 +16,8 @@ inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Floats from_f16(Halves halves) { return vcvt_f32_f16(as<float16x4_t>(halves)); }
 inline Halves to_f16(Floats x) { return as<Halves>(vcvt_f16_f32(x)); }
 inline Words widen(Halves halves) { return convert<Words>(halves); }
+inline Halves upper_halves(Words words) { return convert<Halves>(words >> 16); }
+inline Bytes lowest_bytes(Words words) { return convert<Bytes>(words); }
 inline Floats from_bytes(const int8_t* bytes) {
   int32_t four = 0;
   __builtin_memcpy(&four, bytes, sizeof four);

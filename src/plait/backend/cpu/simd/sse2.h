@@ -15,6 +15,8 @@ inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats sqrt(Floats x) { return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])}; }
 inline Words widen(Halves halves) { return convert<Words>(halves); }
+inline Halves upper_halves(Words words) { return convert<Halves>(words >> 16); }
+inline Bytes lowest_bytes(Words words) { return convert<Bytes>(words); }
 inline Floats from_bytes(const int8_t* bytes) { return convert<Floats>(Ints{bytes[0], bytes[1], bytes[2], bytes[3]}); }
 
 inline bool any(Ints mask) {

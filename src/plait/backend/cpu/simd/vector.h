@@ -8,6 +8,8 @@
 //   fma(a, b, c)                a * b + c, fused where the CPU can
 //   from_f16, to_f16            IEEE half precision, rounding to nearest even
 //   widen(halves)               each lane's 16 bits as 32
+//   upper_halves(words)         the upper 16 bits of each lane
+//   lowest_bytes(words)         the lowest 8 bits of each lane
 //   from_bytes(address)         a signed byte for each lane, as floats
 //   load_first, store_first     of fewer lanes than a vector has; only AVX-512 has its own
 //   multiply_byte_pairs(u, s)   u₀s₀ + u₁s₁ for each two bytes; may saturate beyond 16 bits
@@ -103,11 +105,11 @@ constexpr float kRounder = 0x1.8p23F;
 
 inline Floats round(Floats x) { return (x + kRounder) - kRounder; }
 
-/// The nearest bf16, in the upper half of each word.
+/// The nearest bf16, in the upper half of each word. The lower half is of no use.
 inline Words round_to_bf16(Floats x) {
   const auto bits = as<Words>(x);
   const Words rounded = bits + 0x7FFF + ((bits >> 16) & 1);
-  return (abs(x) <= kInfinity ? rounded : bits | 0x400000) & 0xFFFF0000;  // Rounding could turn a NaN into 0.
+  return (abs(x) <= kInfinity ? rounded : bits | 0x400000);  // Rounding could turn a NaN into 0.
 }
 
 #ifdef PLAIT_BF16_DOT
@@ -115,7 +117,7 @@ inline Halves to_bf16(Floats x) {
   return as<Halves>(_mm512_maskz_extracti64x4_epi64(0xF, as<__m512i>(pack_bf16(x, x)), 0));
 }
 #else
-inline Halves to_bf16(Floats x) { return convert<Halves>(round_to_bf16(x) >> 16); }
+inline Halves to_bf16(Floats x) { return upper_halves(round_to_bf16(x)); }
 #endif
 inline Floats from_bf16(Halves halves) { return as<Floats>(widen(halves) << 16); }
 
@@ -123,7 +125,9 @@ inline Floats from_bf16(Halves halves) { return as<Floats>(widen(halves) << 16);
 inline Floats to_level(Floats x, float top = 127) { return round(min(x > -top - 1 ? x : splat(-top - 1), splat(top))); }
 
 /// Packs two vectors as bf16 into one register. `low_bf16` and `high_bf16` each recover one in a single instruction.
-inline Words join_bf16(Floats low, Floats high) { return round_to_bf16(low) >> 16 | round_to_bf16(high); }
+inline Words join_bf16(Floats low, Floats high) {
+  return round_to_bf16(low) >> 16 | (round_to_bf16(high) & 0xFFFF0000);
+}
 inline Floats low_bf16(Words pair) { return as<Floats>(pair << 16); }
 inline Floats high_bf16(Words pair) { return as<Floats>(pair & 0xFFFF0000); }
 
@@ -186,6 +190,30 @@ template <int kHalf, class Vector>
 template <int kParity>
 [[gnu::always_inline]] inline Floats deinterleave(Floats a, Floats b) {
   return shuffle<[](int lane) { return 2 * lane + kParity; }>(a, b);
+}
+
+/// Lane i combines all lanes of vector i, in a fixed order. Shuffles within four lanes are the cheap ones, and go
+/// first.
+template <int kCount = kLanes, class Combine>
+[[gnu::always_inline]] inline Floats reduce_each(Square vectors, Combine combine) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    // Each result has the even items of two vectors, or the odd ones. An item is a lane within each four, or four
+    // lanes.
+    const auto items = []<int kParity>(Floats a, Floats b) {
+      return shuffle<[](int lane) {
+        if (2 * kCount >= kLanes) return lane / 4 * 4 + lane % 2 * 2 + kParity + lane / 2 % 2 * kLanes;
+        return (lane / 4 * 2 + kParity) * 4 + lane % 4;
+      }>(a, b);
+    };
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount / 2; ++i) {
+      const auto [a, b] = std::pair(vectors[2 * i], vectors[2 * i + 1]);
+      vectors[i] = combine(items.template operator()<0>(a, b), items.template operator()<1>(a, b));
+    }
+    return reduce_each<kCount / 2>(vectors, combine);
+  }
 }
 
 /// Interleaving the two halves of the rows log₂(lanes) times is a transpose.

@@ -66,7 +66,7 @@ struct F16Format : FmaFormat {
 struct Int8KvFormat : FmaFormat {
   using Block = ElementBlock<int8_t>;
 
-  static Bytes narrow(Floats levels) { return convert<Bytes>(convert<Ints>(round(levels))); }
+  static Bytes narrow(Floats levels) { return lowest_bytes(as<Words>(levels + kRounder)); }
   static Pair<Floats> weights(const Block& block, int step) {
     return {from_bytes(&block[index(step, 0)]), from_bytes(&block[index(step, kLanes)])};
   }

@@ -6,8 +6,8 @@
 namespace plait::cpu::PLAIT_ISA {
 namespace {
 
-/// Each lane's integer as a signed byte. Narrowing in two steps compiles to packing instructions.
-Bytes to_bytes(Floats x) { return convert<Bytes>(convert<Halves>(convert<Ints>(to_level(x)))); }
+/// Each lane's integer as a signed byte.
+Bytes to_bytes(Floats x) { return lowest_bytes(as<Words>(convert<Ints>(to_level(x)))); }
 
 void store_numbers(NumberType type, std::byte* first, int index, const Pair<Floats>& numbers) {
   std::byte* at = first + index * panel_row_bytes(type);

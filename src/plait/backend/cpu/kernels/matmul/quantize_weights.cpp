@@ -74,7 +74,7 @@ template <class Grid>
 }
 
 /// Rounding to bf16 takes off at most one part in 256.
-Floats bf16_at_least(Floats x) { return as<Floats>(round_to_bf16(x * (1 + 0x1p-8F))); }
+Floats bf16_at_least(Floats x) { return high_bf16(round_to_bf16(x * (1 + 0x1p-8F))); }
 
 template <class Grid>
 [[gnu::flatten]] void round_block(const Grid& grid, const Columns& weights, Floats scale, Words* elements) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "plait/backend/cpu/kernels/kernels.h"
+#include "plait/backend/cpu/kernels/matmul/in_place_products.h"
 #include "plait/backend/cpu/kernels/matmul/pack_strided.h"
 #include "plait/backend/cpu/kernels/matmul/tile.h"
 #include "plait/backend/cpu/simd/math.h"
@@ -250,6 +251,47 @@ class StridedMatmul {
   int64_t step_;  // Blocks that are packed together.
 };
 
+/// Whether a product has so few rows, and weights so plainly stored, that they are best multiplied where they are.
+bool suits_in_place(const Product& product) {
+  constexpr int64_t kMostRows = 3 * int64_t{kInPlaceRows};
+  const auto is_plain = [&](const ops::Quantized& w) {
+    return is_dense({w.values.transposed(), w.scale, w.offset}) && w.values.dtype == product.linear.w.values.dtype;
+  };
+  return product.out.shape[0] <= kMostRows && !product.exact && !product.x.scale && !product.x.offset &&
+         product.x.values.width() % kPanel == 0 && is_plain(product.linear.w) &&
+         (!product.up.w.values || is_plain(product.up.w));
+}
+
+void multiply_in_place(const MatmulTask& task) {
+  const Product& product = *task.product;
+  const int64_t rows = task.rows.size();
+  const int64_t width = product.x.values.width();
+  const DType dtype = product.linear.w.values.dtype;
+  const bool gated = static_cast<bool>(product.up.w.values);
+  float* x = ensure_capacity<float>(prepared_memory, rows * width);
+  float* sums = ensure_capacity<float>(sums_memory, rows * kPanel);
+  for (int64_t row = 0; row < rows; ++row) arrange_row(row_of(product.x.values, row), dtype, x + row * width);
+
+  const auto list_outputs = [&](int64_t half_panel, std::array<const std::byte*, kLanes>& addresses) {
+    const TensorView& w = (gated && half_panel % 2 == 1 ? product.up : product.linear).w.values;
+    const int64_t first = (gated ? half_panel / 2 : half_panel) * kLanes;
+    for (int lane = 0; lane < kLanes; ++lane) addresses[lane] = w.address(0, std::min(first + lane, w.shape[1] - 1));
+  };
+  RowBundle bundle;
+  list_outputs(2 * task.panels.begin, bundle.upcoming);
+  for (int64_t half_panel = 2 * task.panels.begin; half_panel < 2 * task.panels.end; ++half_panel) {
+    bundle.rows = bundle.upcoming;
+    list_outputs(half_panel + 1, bundle.upcoming);
+    for (int64_t row = 0; row < rows; row += kInPlaceRows) {
+      visit_in_place_tile(dtype, rows - row, [&]<DType kDtype, int kRows>() {
+        dot_with_bundle<kDtype, kRows>(x + row * width, width, bundle, sums + row * kPanel + half_panel % 2 * kLanes,
+                                       kPanel);
+      });
+    }
+    if (half_panel % 2 == 1) Epilogue(product, half_panel / 2).finish(sums, task.rows);
+  }
+}
+
 }  // namespace
 
 void products(std::span<const Product> all) {
@@ -273,6 +315,7 @@ void products(std::span<const Product> all) {
   }
   parallel_for(std::ssize(tasks), [&](int64_t index) {
     const Product& product = *tasks[index].product;
+    if (suits_in_place(product)) return multiply_in_place(tasks[index]);
     // bf16 holds every byte exactly.
     visit_working_format(product.exact ? DType::bf16 : product.x.values.dtype,
                          [&]<class Format>(Format) { StridedMatmul<Format>(tasks[index]).run(); });

@@ -29,22 +29,9 @@ struct Fp8 {
     // Adding a number whose last bit is worth one step of that binade rounds to whole steps, and leaves their count.
     const Words rounder = binade + (kDropped << kExponentShift);
     const Words steps = as<Words>(size + as<Floats>(rounder)) - rounder;
-    return convert<Bytes>((steps + ((binade - kLeastNormal) >> kDropped)) | (as<Words>(x) >> 24 & 0x80));
+    return lowest_bytes((steps + ((binade - kLeastNormal) >> kDropped)) | (as<Words>(x) >> 24 & 0x80));
   }
 };
-
-/// Lane i is the largest lane of vector i.
-[[gnu::always_inline]] inline Floats max_of_each(Square vectors) {
-#pragma GCC unroll 4
-  for (int count = kLanes / 2; count > 0; count /= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < count; ++i) {
-      const auto [a, b] = std::pair(vectors[2 * i], vectors[2 * i + 1]);
-      vectors[i] = max(deinterleave<0>(a, b), deinterleave<1>(a, b));
-    }
-  }
-  return vectors[0];
-}
 
 /// Encodes `kLanes` blocks at a time, so that one vector holds all their scales.
 template <class Format, class Typed>
@@ -63,8 +50,8 @@ void to_mx(const Typed x, std::byte* out, std::byte* scales) {
       }
       binades[block] = highest;
     }
-    const Words scale = Format::scale_of(max_of_each(binades));
-    store_some(scales + first / kMxBlock, mx_scales(count), convert<Bytes>(scale));
+    const Words scale = Format::scale_of(reduce_each(binades, [](Floats a, Floats b) { return max(a, b); }));
+    store_some(scales + first / kMxBlock, mx_scales(count), lowest_bytes(scale));
     const auto inverses = as<std::array<float, kLanes>>((254 - scale) << kExponentShift);
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kMxBlock; ++v) {

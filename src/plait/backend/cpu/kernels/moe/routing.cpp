@@ -7,6 +7,7 @@
 
 #include "plait/backend/cpu/kernels/for_rows.h"
 #include "plait/backend/cpu/kernels/kernels.h"
+#include "plait/backend/cpu/kernels/matmul/panels.h"
 #include "plait/backend/cpu/kernels/strided_row.h"
 #include "plait/core/buffer.h"
 
@@ -15,6 +16,17 @@ namespace {
 
 thread_local Buffer row_memory;
 thread_local Buffer sorted_pairs_memory;
+
+/// Calls `visit(element, token, k)` over an int32 or int64 matrix.
+void for_each_index(const TensorView& indices, const auto& visit) {
+  // Local copies, because the compiler must assume that a store could alias the fields of `indices`.
+  const auto walk = [&, shape = indices.shape, strides = indices.strides](auto* first) {
+    for (int64_t token = 0; token < shape[0]; ++token) {
+      for (int64_t k = 0; k < shape[1]; ++k) visit(first[token * strides[0] + k * strides[1]], token, k);
+    }
+  };
+  indices.dtype == DType::int32 ? walk(static_cast<int32_t*>(indices.data)) : walk(static_cast<int64_t*>(indices.data));
+}
 
 /// The pairs (token, k) of a matrix of keys, sorted stably by key. Pairs whose key is -1 are left out. The memory is
 /// thread-local, so a thread may have only one instance at a time.
@@ -29,11 +41,9 @@ class SortedPairs {
       : starts_(ensure_capacity<int64_t>(sorted_pairs_memory, count + 2 + 2 * keys.size())),
         pairs_(reinterpret_cast<RoutedPair*>(starts_ + count + 2)) {
     const auto each = [&](const auto& visit) {
-      for (int64_t token = 0; token < keys.shape[0]; ++token) {
-        for (int64_t k = 0; k < keys.shape[1]; ++k) {
-          if (const int64_t key = index_of(keys, token, k); key >= 0) visit(key, RoutedPair{token, k});
-        }
-      }
+      for_each_index(keys, [&](auto& key, int64_t token, int64_t k) {
+        if (key >= 0) visit(key, RoutedPair{token, k});
+      });
     };
     std::fill_n(starts_, count + 2, 0);
     each([&](int64_t key, RoutedPair) { ++starts_[key + 2]; });
@@ -69,7 +79,8 @@ class RowSum {
 
   void write(const StridedRow& out) {
     if (count_ == 0) return out.fill(0);
-    if (alike(out, rows_[0])) return sum_into(out);
+    const bool is_plain_bf16 = out.dtype == DType::bf16 && out.is_dense() && width_ % (4 * int64_t{kLanes}) == 0;
+    if (alike(out, rows_[0])) return is_plain_bf16 && !has_partial_ ? sum_bf16_into(out) : sum_into(out);
     sum_into(partial());
     copy_row(partial(), out);
   }
@@ -110,6 +121,22 @@ class RowSum {
     });
     has_partial_ = true;
     count_ = 0;
+  }
+
+  /// The usual case. Even and odd elements are summed apart, which needs no shuffle.
+  [[gnu::flatten]] void sum_bf16_into(const StridedRow& out) const {
+    using Row = DenseRow<DType::bf16>;
+    const int count = count_;
+    for (int64_t at = 0, end = width_ * Row::kBytes; at < end; at += 2 * sizeof(Words)) {
+      std::array<Floats, 4> sums{};
+      for (int n = 0; n < count; ++n) {
+        unrolled<4>([&](int i) {
+          const Floats value = Row::load_two(rows_[n].data + at + i / 2 * sizeof(Words))[i % 2];
+          sums[i] = fma(value, splat(weights_[n]), sums[i]);
+        });
+      }
+      unrolled<2>([&](int i) { Row::store_two(out.data + at + i * sizeof(Words), sums[2 * i], sums[2 * i + 1]); });
+    }
   }
 
   int64_t width_;
@@ -171,21 +198,32 @@ void moe_permute(const ops::MoePermute& call) {
   const SortedPairs sorted(call.expert_ids, experts);
   const auto first_row = [&](int64_t expert) { return has_capacity ? expert * capacity : sorted.start(expert); };
 
-  for (int64_t token = 0; token < call.row_of.shape[0]; ++token) {
-    for (int64_t k = 0; k < call.row_of.shape[1]; ++k) set_index(call.row_of, token, k, -1);
-  }
+  const TensorView row_of_pair = call.row_of;  // A local copy, which no store can alias.
+  for_each_index(row_of_pair, [](auto& row, int64_t, int64_t) { row = -1; });
   for (int64_t expert = 0; expert < experts; ++expert) {
     const auto pairs = sorted[expert];
     const int64_t kept = std::clamp<int64_t>(has_capacity ? capacity : rows - first_row(expert), 0, std::ssize(pairs));
     set_index(call.counts, expert, 0, kept);
     if (call.offered) set_index(call.offered, expert, 0, std::ssize(pairs));
-    for (int64_t slot = 0; slot < kept; ++slot)
-      set_index(call.row_of, pairs[slot].token, pairs[slot].k, first_row(expert) + slot);
+    for (int64_t row = first_row(expert); const auto [token, k] : pairs.first(kept))
+      set_index(row_of_pair, token, k, row++);
   }
 
   const bool copies_bytes =
       call.rows.dtype == call.x.dtype && row_of(call.x).is_dense() && row_of(call.rows).is_dense();
   const int64_t bytes = call.x.width() * bit_width(call.x.dtype) / 8;
+  if (copies_bytes) {
+    // A token is read from memory once, and its further copies come from L1.
+    for_rows(call.row_of.shape[0], call.row_of.shape[1] * call.x.width(), [&](int64_t token) {
+      for (int64_t k = 0; k < call.row_of.shape[1]; ++k) {
+        const int64_t row = index_of(call.row_of, token, k);
+        if (row < 0) continue;
+        std::byte* out = has_capacity ? call.rows.address(row / capacity, row % capacity) : call.rows.address(row);
+        std::memcpy(out, call.x.address(token), bytes);
+      }
+    });
+    if (!has_capacity && sorted.start(experts) >= rows) return;  // No row is spare.
+  }
   for_row_runs(rows, call.x.width(), [&](Interval run) {
     int64_t expert = 0;
     for (int64_t row = run.begin; row < run.end; ++row) {
@@ -197,10 +235,7 @@ void moe_permute(const ops::MoePermute& call) {
       if (slot >= std::ssize(pairs)) {
         row_of(call.rows, outer, inner).fill(0);
         row_of(call.scales, outer, inner).fill(0);
-      } else if (copies_bytes) {
-        const std::byte* next = call.x.address(pairs[std::min(slot + 1, std::ssize(pairs) - 1)].token);
-        copy_bytes(call.rows.address(outer, inner), call.x.address(pairs[slot].token), bytes, next);
-      } else {
+      } else if (!copies_bytes) {
         const float scale =
             write_routed_row(call, row_of(call.x, pairs[slot].token), expert, row_of(call.rows, outer, inner));
         row_of(call.scales, outer, inner).fill(scale);
@@ -211,17 +246,26 @@ void moe_permute(const ops::MoePermute& call) {
 
 void moe_unpermute(const ops::MoeUnpermute& call) {
   const int64_t pairs = call.row_of.shape[1];
-  for_rows(call.out.shape[0], pairs * call.out.width(), [&](int64_t token) {
-    RowSum sum(call.out.width());
-    sum.add(row_of(call.skip1, token));
-    sum.add(row_of(call.skip2, token));
-    for (int64_t k = 0; k < pairs; ++k) {
-      if (token + 1 < call.out.shape[0]) indexed_row(call.rows, call.row_of, token + 1, k).prefetch_start();
-      const float weight = weight_of(call, token, k);
-      sum.add(indexed_row(call.rows, call.row_of, token, k), weight);
-      sum.add(indexed_row(call.bias, call.expert_ids, token, k), weight);
+  const int64_t row_bytes = call.rows.strides[0] * bit_width(call.rows.dtype) / 8;
+  for_row_runs(call.out.shape[0], pairs * call.out.width(), [&, first = row_of(call.rows)](Interval tokens) {
+    const auto routed_row = [&](int64_t token, int64_t k) {
+      const int64_t index = first ? index_of(call.row_of, token, k) : -1;
+      return index >= 0 ? StridedRow{first.data + index * row_bytes, first.dtype, first.stride, first.size}
+                        : StridedRow{};
+    };
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      RowSum sum(call.out.width());
+      if (call.skip1) sum.add(row_of(call.skip1, token));
+      if (call.skip2) sum.add(row_of(call.skip2, token));
+      Floats weights = splat(1.0F);
+      for (int64_t k = 0; k < pairs; ++k) {
+        if (token + 1 < tokens.end) routed_row(token + 1, k).prefetch_start();
+        if (call.weights && k % kLanes == 0) weights = row_of(call.weights, token).load(k);
+        sum.add(routed_row(token, k), weights[k % kLanes]);
+        if (call.bias) sum.add(indexed_row(call.bias, call.expert_ids, token, k), weights[k % kLanes]);
+      }
+      sum.write(row_of(call.out, token));
     }
-    sum.write(row_of(call.out, token));
   });
 }
 
