@@ -34,6 +34,7 @@ add_library(plait_comm OBJECT
   p2p/p2p_engine.cpp
   p2p/pipe.cpp
   shm/heap.cpp
+  shm/process_memory.cpp
   shm/socket.cpp)
 target_include_directories(plait_comm PRIVATE ${PROJECT_SOURCE_DIR}/src)
 

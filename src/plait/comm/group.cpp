@@ -19,7 +19,9 @@ int tag_of(const RankAddress& receiver, Traffic traffic) {
 std::shared_ptr<Mapping> Group::make_control_block(const CommSettings& settings, const Topology& topology, int rank) {
   const int64_t staging =
       AlgorithmSelector::kStagingBuffers * AlgorithmSelector(settings, topology).staging_buffer_bytes();
-  return Heap::of_this_process().reserve(staging_offset(topology, rank) + staging);
+  auto block = Heap::of_this_process().reserve(staging_offset(topology, rank) + staging);
+  reinterpret_cast<RankControlBlock*>(block->data())->memory.publish();
+  return block;
 }
 
 Group::Group(std::shared_ptr<World> world, const CommSettings& settings, Topology topology, int rank,

@@ -48,7 +48,12 @@ def named_sockets():
 
 @pytest.mark.parametrize(
     "call",
-    ["comm.all_reduce(x, op='max')", "comm.barrier(async_op=True).wait()", "comm.recv(x, 1 if comm.rank != 1 else 0)"],
+    [
+        "comm.all_reduce(x, op='max')",
+        "comm.all_to_all(x.copy(), x)",
+        "comm.barrier(async_op=True).wait()",
+        "comm.recv(x, 1 if comm.rank != 1 else 0)",
+    ],
 )
 def test_a_killed_rank_is_named_by_all_and_leaves_nothing(call):
     # A forked child, such as a data loader's, must not keep the rank alive in its neighbours' eyes.
@@ -232,3 +237,35 @@ for sys.argv[1:] in {others}:
 )
 def test_the_benchmark_names_a_bad_flag(arguments, message):
     assert message in error_line(run_plait("bench", "comm", *arguments))
+
+
+FORBID_KERNEL_COPIES = """
+import ctypes, platform, struct
+number = {"x86_64": 310, "aarch64": 270}[platform.machine()]  # process_vm_readv
+# A seccomp filter, as containers have: load the call's number, and if it is that one, fail with EPERM.
+rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+libc = ctypes.CDLL(None)
+assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code)), 0, 0) == 0
+"""
+
+
+@pytest.mark.parametrize("forbidden_on", [[], [0], [0, 1]])
+def test_large_copies_arrive_whether_or_not_the_kernel_may_make_them(forbidden_on):
+    program = f"""
+import os
+if int(os.environ["PLAIT_RANK"]) in {forbidden_on}: exec({FORBID_KERNEL_COPIES!r})
+{PRELUDE}
+def of(rank, turn):
+    return np.arange(300_002.0) * (rank + 1) + turn
+for turn in range(3):
+    both = np.empty(600_004)
+    comm.all_gather(both, of(comm.rank, turn))
+    assert np.array_equal(both, np.concatenate([of(0, turn), of(1, turn)]))
+    comm.all_to_all(halves := np.empty(300_002), of(comm.rank, turn))
+    assert np.array_equal(halves, np.concatenate([np.split(of(rank, turn), 2)[comm.rank] for rank in (0, 1)]))
+    comm.broadcast(one := of(comm.rank, turn), root=turn % 2)
+    assert np.array_equal(one, of(turn % 2, turn))
+"""
+    with python_ranks(2, program) as processes:
+        assert [output_of(process) for process in processes] == ["", ""]

@@ -38,6 +38,11 @@ def test_every_16_bit_value(name, dtype):
     # Beside the largest element, each is cast as it is.
     beside = torch.stack([every, torch.full_like(every, FORMATS[name][2])], 1)
     assert_follows_definition(beside, name)
+    # Long rows take a quicker way, unless an element would be subnormal. Here only one in each row can be.
+    for chosen in every[::7].split(4096):
+        rows = torch.full((len(chosen), 512), FORMATS[name][2], dtype=dtype)
+        rows[:, 1], rows[:, 2], rows[range(len(chosen)), chosen.view(torch.int16).long() % 509 + 3] = 0, -0.0, chosen
+        assert_follows_definition(rows, name)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -90,6 +90,13 @@ void Executor::send(const Pass& pass, std::span<const Message> sends) {
     const std::span<std::byte> staged(buffer, pass.size(message, &MessagePiece::from));
     if (staged.empty()) continue;
     const Address shared = pass.zero_copy_address(message);
+    // Staging is the better way to serve several readers, and a reduction cannot read through the kernel.
+    const bool has_one_copier = message.peers.size() == 1 && !traits(pass.layout.signature().operation).reduces;
+    const MessagePiece& first = message.pieces.front();
+    if (!shared && has_one_copier && message.allows_zero_copy(pass.layout.in_place()) &&
+        channels_.try_send_ordinary(message.peers.front(), pass.bytes(first.from, first.slice))) {
+      continue;
+    }
     if (!shared || !std::ranges::all_of(message.peers, [&](int peer) { return group_.is_local(peer); })) {
       for (const MessagePiece& piece : message.pieces) {
         const std::span<std::byte> bytes = pass.bytes(piece.from, piece.slice);
@@ -119,7 +126,7 @@ void Executor::receive(const Pass& pass, const Message& message) {
     if (sources_.size() > 1) {
       combine(to, sources_, pass.layout.signature(), piece.completes ? group_.size() : 1);
     } else if (!piece.redundant) {
-      copy(to, sources_.front());
+      own == 0 ? copy(to, sources_.front()) : channels_.copy_received(message.peers.front(), to, sources_.front());
     }
     stride = round_up(std::ssize(to), kCacheLine);
   }

@@ -10,6 +10,7 @@
 #include "plait/comm/shm/false_sharing.h"
 #include "plait/comm/shm/futex_event.h"
 #include "plait/comm/shm/heap.h"
+#include "plait/comm/shm/process_memory.h"
 #include "plait/core/integers.h"
 
 namespace plait::comm {
@@ -37,6 +38,7 @@ struct PeerQueue {
   struct alignas(kCacheLine) MessageSlot {
     std::atomic<int64_t> number;
     Address address;
+    const std::byte* ordinary;  // Unless it is null, the message is here in the sender's own memory instead.
   };
 
   static constexpr int kFrames = 4;
@@ -45,6 +47,8 @@ struct PeerQueue {
   // Collectives.
   std::array<MessageSlot, kSendBuffers> slots;
   alignas(kFalseSharingBytes) std::atomic<int64_t> messages_read;
+  /// Set by the neighbour, once it has found that it may read this rank's ordinary memory.
+  alignas(kFalseSharingBytes) std::atomic<bool> reads_ordinary;
 
   // Sends and receives.
   alignas(kFalseSharingBytes) std::atomic<int64_t> frames_written;
@@ -73,6 +77,7 @@ struct RankControlBlock {
   alignas(kFalseSharingBytes) std::atomic<int> awaited;
   std::atomic<int64_t> awaited_at;
 
+  ProcessMemory memory;
   std::atomic<bool> left;
   std::atomic<bool> failed;
   std::array<char, 1000> failure;

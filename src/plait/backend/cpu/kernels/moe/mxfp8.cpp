@@ -1,19 +1,27 @@
 // Quantizes one token to MXFP8 or int8.
 
+#include <bit>
+
 #include "plait/backend/cpu/kernels/kernels.h"
+#include "plait/backend/cpu/kernels/matmul/panels.h"
 #include "plait/backend/cpu/kernels/strided_row.h"
 
 namespace plait::cpu::PLAIT_ISA {
 namespace {
 
 constexpr int kExponentShift = 23;
+constexpr int kBf16MantissaBits = 7;
+
+using BytePairs [[gnu::vector_size(2 * kLanes)]] = uint8_t;
 
 /// The power of two at or below the magnitude: 0 for subnormals, and infinity for NaN.
 Floats binade_of(Floats x) { return as<Floats>(as<Words>(x) & 0x7F800000); }
 
 /// The elements of OCP's MXFP8.
-template <int kMantissaBits, int kBias, int kTopExponent, int kLargest>
+template <int kMantissaBits, int kExponentBias, int kTopExponent, int kLargest>
 struct Fp8 {
+  static constexpr int kBias = kExponentBias;
+
   /// The byte b of the scale 2^(b - 127) that maps a block's highest binade to the format's highest.
   static Words scale_of(Floats binade) {
     const Words exponent = as<Words>(binade) >> kExponentShift;
@@ -31,7 +39,54 @@ struct Fp8 {
     const Words steps = as<Words>(size + as<Floats>(rounder)) - rounder;
     return lowest_bytes((steps + ((binade - kLeastNormal) >> kDropped)) | (as<Words>(x) >> 24 & 0x80));
   }
+
+  /// The same in each low byte, for bf16 numbers that are 0 or become normal. Taking `base` from a magnitude's bits
+  /// scales it, and gives its exponent this format's bias.
+  static Shorts encode_normal(Shorts bits, Shorts base) {
+    constexpr int kDropped = kBf16MantissaBits - kMantissaBits;
+    constexpr uint16_t kBelowHalf = (1 << (kDropped - 1)) - 1;
+    constexpr auto kTop =
+        static_cast<int16_t>((std::bit_cast<int32_t>(float{kLargest}) >> 16) - ((127 - kBias) << kBf16MantissaBits));
+    const auto scaled = as<SignedShorts>((bits & 0x7FFF) - base);
+    const SignedShorts positive = scaled > 0 ? scaled : SignedShorts{};
+    const auto size = as<Shorts>(positive < kTop ? positive : kTop - SignedShorts{});
+    return (size + kBelowHalf + (size >> kDropped & 1)) >> kDropped | (bits >> 8 & 0x80);
+  }
 };
+
+/// Encodes `kLanes` blocks of bf16 in 16-bit arithmetic, which takes half the instructions. Returns false, having
+/// written rubbish, if any element needs more care: one that is not finite, or would become subnormal.
+template <class Format>
+[[gnu::always_inline]] inline bool try_bf16_to_mx(const std::byte* x, std::byte* out, std::byte* scales) {
+  constexpr int kVectors = kMxBlock / (2 * kLanes);
+  const auto bits_of = [&](int block, int v) { return load<Shorts>(x + (block * kVectors + v) * sizeof(Shorts)); };
+  Square binades;
+  unrolled<kLanes>([&](int block) {
+    Shorts highest{};
+    unrolled<kVectors>([&](int v) {
+      const Shorts exponents = bits_of(block, v) & 0x7F80;
+      highest = exponents > highest ? exponents : highest;
+    });
+    binades[block] = max(low_bf16(as<Words>(highest)), high_bf16(as<Words>(highest)));
+  });
+  const auto scale = as<Ints>(Format::scale_of(reduce_each(binades, [](Floats a, Floats b) { return max(a, b); })));
+  if (any((scale < Format::kBias) | (scale == 255))) return false;
+  store(scales, lowest_bytes(as<Words>(scale)));
+  const auto bases =
+      as<std::array<uint32_t, kLanes>>(as<Words>(scale - Format::kBias) * (0x10001 << kBf16MantissaBits));
+  SignedShorts least = INT16_MAX - SignedShorts{};
+  unrolled<kLanes>([&](int block) {
+    const auto base = as<Shorts>(splat(bases[block]));
+    unrolled<kVectors>([&](int v) {
+      const Shorts bits = bits_of(block, v);
+      const auto margin = as<SignedShorts>(((bits - 1) & 0x7FFF) - base);  // A zero wraps around to the largest.
+      least = margin < least ? margin : least;
+      store(out + (block * kVectors + v) * sizeof(BytePairs), convert<BytePairs>(Format::encode_normal(bits, base)));
+    });
+  });
+  constexpr int16_t kLeastNormalMargin = (1 << kBf16MantissaBits) - 1;
+  return !any(as<Words>(least < kLeastNormalMargin) != 0);
+}
 
 /// Encodes `kLanes` blocks at a time, so that one vector holds all their scales.
 template <class Format, class Typed>
@@ -64,7 +119,12 @@ void to_mx(const Typed x, std::byte* out, std::byte* scales) {
     }
   };
   int64_t first = 0;
-  for (; first + kRun <= x.size; first += kRun) encode_run(first, kRun);
+  for (; first + kRun <= x.size; first += kRun) {
+    if constexpr (std::is_same_v<Typed, DenseRow<DType::bf16>>) {
+      if (try_bf16_to_mx<Format>(x.data + first * x.kBytes, out + first, scales + first / kMxBlock)) continue;
+    }
+    encode_run(first, kRun);
+  }
   if (first < x.size) encode_run(first, x.size - first);
 }
 
