@@ -14,15 +14,16 @@ import plait
 def rates(folder: Path, weight_dtype: str, *, prompt: int, decoded: int) -> dict[str, float]:
     """Tokens a second, and the megabytes that the weights and the sequences' state do not account for."""
     generator = plait.Generator(folder, weight_dtype=weight_dtype)
-    generator.generate([_ids(8)], max_new_tokens=2)
-    figures = {f"prefill of {prompt}": prompt / _seconds(lambda: generator.generate([_ids(prompt)], max_new_tokens=1))}
+    generator.generate([random_ids(8)], max_new_tokens=2)
+    figures = {
+        f"prefill of {prompt}": prompt / _seconds(lambda: generator.generate([random_ids(prompt)], max_new_tokens=1))
+    }
     if decoded:
         figures["decode"] = decoded / _seconds(
             lambda: generator.generate([[5]], max_new_tokens=decoded, eos_token_id=[])
         )
         figures["bytes a second"] = figures["decode"] * generator.info.step_bytes
-    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    return figures | {"other MB": (peak - generator.info.weight_bytes - generator.stats().peak_kv_bytes) / 1e6}
+    return figures | {"other MB": (peak_memory() - generator.info.weight_bytes - generator.stats().peak_kv_bytes) / 1e6}
 
 
 def share_with_adapters(folder: Path, weight_dtype: str, adapters: list[Path], rounds: int) -> float:
@@ -31,7 +32,7 @@ def share_with_adapters(folder: Path, weight_dtype: str, adapters: list[Path], r
 
     def run(names: list[str | None]) -> None:
         submit = partial(generator.submit, max_new_tokens=24, eos_token_id=[])
-        for request in [submit(_ids(2), adapter=names[index % len(names)]) for index in range(16)]:
+        for request in [submit(random_ids(2), adapter=names[index % len(names)]) for index in range(16)]:
             request.result()
 
     plain, mixed = partial(run, [None]), partial(run, [each.name for each in adapters])
@@ -39,7 +40,12 @@ def share_with_adapters(folder: Path, weight_dtype: str, adapters: list[Path], r
     return median(_seconds(plain) / _seconds(mixed) for _ in range(rounds))
 
 
-def _ids(count: int) -> list[int]:
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def random_ids(count: int) -> list[int]:
     return random.choices(range(100, 30_000), k=count)
 
 

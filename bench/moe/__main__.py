@@ -59,12 +59,12 @@ def matmuls(rounds: int) -> str:
     return in_pytorch("matmuls", rounds, "Fused, f32", "Two steps", 1)
 
 
-def split_runs(dtype: str, rounds: int) -> list[list[dict[str, float]]]:
+def split_runs(model: str, dtype: str, rounds: int) -> list[list[dict[str, float]]]:
     """Those of one rank, and those of two."""
 
     def start(rank: int, ranks: int) -> subprocess.Popen[str]:
         variables = os.environ | {"PLAIT_JOB": job, "PLAIT_RANK": str(rank), "PLAIT_RANKS": str(ranks)}
-        command, pipe = [sys.executable, "-m", "bench.moe.generating", dtype], subprocess.PIPE
+        command, pipe = [sys.executable, "-m", "bench.moe.generating", model, dtype], subprocess.PIPE
         return cleanup.enter_context(subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, text=True))
 
     def run(leader: subprocess.Popen[str]) -> dict[str, float]:
@@ -82,14 +82,14 @@ def split_runs(dtype: str, rounds: int) -> list[list[dict[str, float]]]:
 
 def generation(rounds: int) -> str:
     rows = []
-    for dtype in ("bf16", "int8"):
-        one, two = split_runs(dtype, rounds)
+    for size, dtype in (("135M", "bf16"), ("135M", "int8"), ("1.7B", "int8")):
+        one, two = split_runs(f"HuggingFaceTB/SmolLM2-{size}-Instruct", dtype, rounds)
         held = two[0]["weights"] / one[0]["weights"]
         for work in ("decode", "prefill"):
             whole, split = ([run[work] for run in runs] for runs in (one, two))
             gain, share = judged(median(split) / median(whole), 0.85), f"{held:.0%}; {verdict('60%', held <= 0.6)}"
-            rows.append([f"{dtype}, {work}", figure(whole), figure(split), gain, share])
-    return table(["SmolLM2-135M", "1 rank of 2 threads (tokens/s)", "2 ranks of 1", "Ratio", "Most weights held"], rows)
+            rows.append([f"{size}, {dtype}, {work}", figure(whole), figure(split), gain, share])
+    return table(["SmolLM2", "1 rank of 2 threads (tokens/s)", "2 ranks of 1", "Ratio", "Most weights held"], rows)
 
 
 if __name__ == "__main__":

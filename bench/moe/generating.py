@@ -9,7 +9,6 @@ import numpy
 
 import plait
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 512, 64
 
 
@@ -23,7 +22,7 @@ def rate(generator: plait.Generator, prompt_tokens: int, new_tokens: int) -> flo
 def main() -> None:
     plait.comm.bind()
     comm = plait.comm.init()
-    generator = plait.Generator(MODEL, weight_dtype=sys.argv[1], threads=2 // comm.size, comm=comm)
+    generator = plait.Generator(sys.argv[1], weight_dtype=sys.argv[2], threads=2 // comm.size, comm=comm)
     comm.all_reduce(most := numpy.array([generator.info.weight_bytes]), op="max")
     if comm.rank > 0:
         return generator.follow()

@@ -28,7 +28,7 @@ def main() -> None:
     add("--windows", type=int, default=12)
     add("--window", type=int, default=256, help="tokens, of which the second half are scored")
     add("--rounds", type=int, default=3, help="of timings")
-    add("--publish", action="store_true", help=f"replace {report.RESULTS.name}, and the docs' table and charts")
+    add("--publish", action="store_true", help=f"replace {report.RESULTS.name}, and the docs' table and chart")
     arguments = parser.parse_args()
     if arguments.publish and not (arguments.text and arguments.rounds):
         parser.error("--publish needs both quality and speed")

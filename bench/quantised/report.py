@@ -1,4 +1,4 @@
-"""A run's results as the docs' table and charts."""
+"""A run's results as the docs' table and chart."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench import markdown
+from bench import markdown, svg
 from bench.paths import ROOT
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -40,8 +40,7 @@ def published() -> dict[Path, str]:
     results, page = json.loads(RESULTS.read_text())["sides"], ROOT / "docs/performance.md"
     return {
         page: re.sub(r"^\| Weights \| MB .*\n(\|.*\n)+", table(results) + "\n", page.read_text(), count=1, flags=re.M),
-        ROOT / "docs/speed.svg": _svg(820, 50 + 24 * len(results), _bars(results)),
-        ROOT / "docs/divergence.svg": _svg(920, 440, _scatters(results)),
+        ROOT / "docs/divergence.svg": svg.picture(920, 440, _scatters(results)),
     }
 
 
@@ -49,25 +48,12 @@ def _value(own: Mapping[str, Any], key: str) -> float:
     return float(median(own[key]) if isinstance(own[key], list) else own[key])
 
 
-def _bars(results: Results) -> Iterator[str]:
-    for row, name in enumerate(results):
-        yield _text(16, 54 + 24 * row, name)
-    for left, key in zip((210, 410, 610), ("decode", "prefill of 256", "kl_divergence"), strict=True):
-        title, write = _COLUMNS[key]
-        yield _text(left, 26, title, 'font-weight="bold"')
-        values = {name: _value(own, key) for name, own in results.items()}
-        for row, (name, value) in enumerate(values.items()):
-            width = 140 * value / max(values.values())
-            yield f'<rect x="{left}" y="{40 + 24 * row}" width="{width:.0f}" height="18" fill="{_colour(name)}"/>'
-            yield _text(left + width + 6, 54 + 24 * row, write(value))
-
-
 def _scatters(results: Results) -> Iterator[str]:
-    yield _text(16, 26, "KL divergence from bf16; lower is better", 'font-weight="bold"')
+    yield svg.text(16, 26, "KL divergence from bf16; lower is better", 'font-weight="bold"')
     for left, name in ((660, "Plait"), (750, "llama.cpp")):
-        yield _text(left, 26, f"● {name}", f'fill="{_colour(name)}"')
+        yield svg.text(left, 26, f"● {name}", f'fill="{svg.colour(name)}"')
     for tick in _KL_TICKS:
-        yield _text(54, _height(tick) + 4, f"{tick:g}", 'text-anchor="end" font-size="12"')
+        yield svg.text(54, _height(tick) + 4, f"{tick:g}", 'text-anchor="end" font-size="12"')
     yield from _scatter(results, "bytes", 64, range(500_000_000, 2_000_000_001, 500_000_000))
     fastest = max(_value(own, "decode") for own in results.values())
     yield from _scatter(results, "decode", 500, range(0, 10 * math.ceil(fastest / 10 + 0.5) + 1, 10))
@@ -82,34 +68,20 @@ def _scatter(results: Results, key: str, left: int, ticks: range) -> Iterator[st
     for tick in _KL_TICKS:
         yield f'<path d="M{left} {_height(tick):.0f}h390" stroke="#d0d7de"/>'
     for tick in ticks:
-        yield _text(place(tick), 408, write(tick).removesuffix(".0"), 'text-anchor="middle" font-size="12"')
-    yield _text(left + 195, 428, title, 'text-anchor="middle"')
+        yield svg.text(place(tick), 408, write(tick).removesuffix(".0"), 'text-anchor="middle" font-size="12"')
+    yield svg.text(left + 195, 428, title, 'text-anchor="middle"')
     labels: list[tuple[float, float]] = []
     for name, own in sorted(results.items(), key=lambda item: -item[1]["kl_divergence"]):
         x, y = place(_value(own, key)), _height(own["kl_divergence"])
-        yield f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="{_colour(name)}"/>'
+        yield f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="{svg.colour(name)}"/>'
         # The two sides' labels point away from each other, and each goes below any that it would cover.
         anchor, shift = ("start", 1) if name.startswith("Plait") else ("end", -1)
         middle = x + 40 * shift
         line = max([y, *(other_y + 12 for other_x, other_y in labels if abs(other_x - middle) < 50)])
         labels.append((middle, line))
-        style = f'font-size="11" text-anchor="{anchor}" fill="{_colour(name)}"'
-        yield _text(x + 8 * shift, line + 4, name.split(" ", 1)[1], style)
+        style = f'font-size="11" text-anchor="{anchor}" fill="{svg.colour(name)}"'
+        yield svg.text(x + 8 * shift, line + 4, name.split(" ", 1)[1], style)
 
 
 def _height(divergence: float) -> float:
     return 390 - 165 * math.log10(divergence / _KL_TICKS[0])
-
-
-def _colour(name: str) -> str:
-    return "#1f6fd0" if name.startswith("Plait") else "#6e7781"
-
-
-def _text(x: float, y: float, text: str, style: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}"{style and " " + style}>{text}</text>'
-
-
-def _svg(width: int, height: int, shapes: Iterator[str]) -> str:
-    size, font = f'width="{width}" height="{height}"', 'font-family="Helvetica, Arial, sans-serif" font-size="14"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {height}" {font} fill="#1f2328">'
-    return "\n".join([opening, f'<rect {size} rx="8" fill="#f6f8fa"/>', *shapes, "</svg>\n"])

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "plait/core/check.h"
+#include "plait/core/numa.h"
 #include "plait/core/random.h"
 #include "plait/core/system.h"
 #include "plait/core/threads.h"
@@ -97,6 +98,27 @@ TEST(Machine, CountsSiblingThreadsOnce) {
     }
   }
   EXPECT_EQ(Machine(root.path()).usable_cores(), 1);
+}
+
+TEST(Machine, ListsTheNodesOfItsCores) {
+  const TemporaryFolder root;
+  std::vector<int> expected;
+  for (const std::vector<int>& core : Machine().cores()) {
+    expected.push_back(core.front() + 3);
+    for (const int cpu : core) root.write(concat("sys/devices/system/cpu/cpu", cpu, "/node", expected.back()), "");
+  }
+  std::ranges::sort(expected);
+  EXPECT_EQ(Machine(root.path()).numa_nodes(), expected);
+}
+
+TEST(Numa, InterleavingSetsTheBuffersPolicy) {
+  const Buffer buffer = allocate_host(2 * kHugePage);
+  int policy = MPOL_DEFAULT;
+  if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) != 0 || policy != MPOL_DEFAULT)
+    GTEST_SKIP() << "this system has no memory policies, or one is set";
+  ASSERT_TRUE(interleave(buffer, Machine().numa_nodes()));
+  ASSERT_EQ(syscall(SYS_get_mempolicy, &policy, nullptr, 0, buffer.data() + buffer.size() - 1, MPOL_F_ADDR), 0);
+  EXPECT_EQ(policy, MPOL_INTERLEAVE);
 }
 
 }  // namespace

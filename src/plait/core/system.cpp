@@ -81,6 +81,15 @@ std::vector<std::vector<int>> Machine::cores() const {
   return cores;
 }
 
+std::vector<int> Machine::numa_nodes() const {
+  std::vector<int> nodes;
+  for (const std::vector<int>& core : cores()) {
+    const int node = numa_node(root_ / concat("sys/devices/system/cpu/cpu", core.front()));
+    if (nodes.empty() || nodes.back() != node) nodes.push_back(node);
+  }
+  return nodes;
+}
+
 int Machine::usable_cores() const {
   int64_t count = std::ssize(cores());
   const auto limit = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {

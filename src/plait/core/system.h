@@ -15,6 +15,9 @@ class Machine {
   /// The CPUs of each physical core that the affinity mask allows, those of one NUMA node together.
   std::vector<std::vector<int>> cores() const;
 
+  /// The NUMA nodes of those cores, in order.
+  std::vector<int> numa_nodes() const;
+
   /// The physical cores that the affinity mask and cgroup quotas allow.
   int usable_cores() const;
 

@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <exception>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "plait/core/core_sharing.h"
 #include "plait/core/integers.h"
 #include "plait/core/system.h"
 #include "plait/core/thread_probe.h"
@@ -17,7 +19,8 @@
 namespace plait {
 namespace {
 
-/// Spins, since the wait is usually under a microsecond, but lets other threads have the core if it drags on.
+/// Spins, since the wait is usually under a microsecond, but lets other threads have the core if it drags on. In the
+/// end it sleeps, since the system moves a thread that has lost its core only to a core that is idle.
 template <class Condition>
 void wait_until(const Condition& condition) {
   constexpr int kSpinsBeforeYielding = 512;
@@ -25,7 +28,10 @@ void wait_until(const Condition& condition) {
     if (condition()) return;
     spin_once();
   }
-  while (!condition()) std::this_thread::yield();
+  using namespace std::chrono_literals;
+  for (const auto start = std::chrono::steady_clock::now(); !condition();) {
+    std::chrono::steady_clock::now() - start < 500us ? std::this_thread::yield() : std::this_thread::sleep_for(10us);
+  }
 }
 
 /// A leader posts jobs, and members join whichever job is open. A member that arrives late delays nobody.
@@ -43,7 +49,7 @@ class Team {
     }
     task_ = &task;
     ++phase_;
-    work(0);
+    work(0, [] { return false; });
     ++phase_;
     wait_until([&] { return working_ == 0; });
     if (failed_.load(std::memory_order_relaxed)) {
@@ -53,14 +59,17 @@ class Team {
   }
 
   void serve(int member) {
+    CoreSharing sharing;
     for (uint64_t seen = 0; seen != kDismissed;) {
+      sharing.rest();
       wait_until([&] { return phase_ != seen; });
       seen = phase_;
       if (seen % 2 == 0) continue;
       // Announce, then look again: either the leader sees us working, or we see that it has closed the job.
       ++working_;
-      if (phase_ == seen) work(member);
+      if (phase_ == seen) work(member, [&] { return sharing.is_rest_due(); });
       --working_;
+      if (sharing.is_rest_due()) seen = 0;  // After its rest, it may join the same job again.
     }
   }
 
@@ -74,11 +83,12 @@ class Team {
     int64_t end = 0;
   };
 
-  void work(int member) {
+  void work(int member, const auto& should_stop) {
     try {
       for (int offset = 0; offset < size(); ++offset) {
         Share& indices = shares_[(member + offset) % size()];
         while (indices.next.load(std::memory_order_relaxed) < indices.end) {
+          if (should_stop()) return;
           const int64_t index = indices.next.fetch_add(1, std::memory_order_relaxed);
           if (index < indices.end) (*task_)(index);
         }

@@ -6,6 +6,7 @@
 
 #include "plait/core/check.h"
 #include "plait/core/integers.h"
+#include "plait/core/numa.h"
 #include "plait/core/system.h"
 #include "plait/core/threads.h"
 #include "plait/generate/checkpoint/checkpoint.h"
@@ -161,6 +162,14 @@ void compare_across_ranks(int64_t checkpoint, DType weight_dtype, DType kv_dtype
   }
 }
 
+/// Any thread may take any part of a matmul, so no node is nearer than another to a weight's readers.
+void spread_over_nodes(const Model& model) {
+  const std::vector<int> nodes = Machine().numa_nodes();
+  if (!model.backend.shares_host_memory || nodes.size() < 2 || model.stream.threads == 1) return;
+  interleave(model.weight_memory, nodes);
+  interleave(model.kv_memory, nodes);
+}
+
 /// With `mtp_of`, the MTP head of that network.
 Network describe_part(const Family& family, const Json& config, Weights& weights, const Network* mtp_of) {
   if (mtp_of == nullptr) return family.describe(config, weights);
@@ -216,6 +225,7 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
     if (options.on_progress) options.on_progress(done, dry_run.bytes());
   };
   model.weight_memory = backend.allocate(dry_run.bytes());
+  spread_over_nodes(model);
   Weights weights(backend, *tensors, adapters, formats, group.shard(), model.weight_memory.data(), report);
   weights.list_matrices(list);
   with_threads(stream.threads, [&] { model.network = describe_part(family, config, weights, mtp_of); });
