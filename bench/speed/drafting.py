@@ -54,7 +54,8 @@ def measure(model: Path, draft: str) -> dict[str, list[dict[str, float]]]:
 
 def _decode(generator: plait.Generator, prompt: str, options: dict[str, Any]) -> tuple[float, Result]:
     request = generator.submit([{"role": "user", "content": prompt}], max_new_tokens=1 + NEW_TOKENS, **options)
-    early = len(next(iter(request)).tokens)
+    chunks = iter(request)  # Dropping it would cancel the request.
+    early = len(next(chunks).tokens)
     start = time.perf_counter()
     result = request.result()
     return (len(result.tokens) - early) / (time.perf_counter() - start), result

@@ -114,7 +114,7 @@ class IntegerProducts {
 
   int64_t spans() const { return panels.chunks; }
   int64_t span_bytes() const { return panels.chunk_groups * group_bytes(); }
-  static int64_t streams(int64_t rows) { return rows == 1 ? 2 : 1; }
+  static int64_t streams(int64_t /*rows*/) { return 2; }
 
   void prepare(const Band& band) const {
     const int64_t width = band.x.shape[1];
