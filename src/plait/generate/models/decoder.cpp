@@ -45,7 +45,8 @@ Network describe_mtp(const Json& config, Weights& weights, const DecoderStyle& s
                      FunctionRef<void(const DecoderLayer&)> describe_layer) {
   weights.allow_prefix(style.prefix);
   require<CheckpointError>(weights.has("mtp.fc.weight"),
-                           "the checkpoint has no MTP head to draft with: it lacks the tensor mtp.fc.weight");
+                           "the checkpoint has no MTP head to draft with: it lacks the tensor mtp.fc.weight, or is a "
+                           "GGUF file, whose head is not read");
   refuse_if_set(config["mtp_use_dedicated_embeddings"]);
   Network network{
       .decoder = {.vocabulary = read_size(config["vocab_size"]), .width = read_size(config["hidden_size"])}};

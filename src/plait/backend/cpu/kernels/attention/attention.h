@@ -100,7 +100,7 @@ class AttentionKernel {
       : args_(args),
         rules_(rules),
         key_blocks_(ceil_div(key_width, kBlock)),
-        width_(round_up(value_width, kBlock)),
+        width_(round_up(value_width, kPanel)),
         stride_(SoftmaxAccumulator::floats_needed(width_)) {}
 
   void run(int64_t heads) const {
@@ -283,7 +283,7 @@ class AttentionKernel {
   const typename Head::Args& args_;
   const ScoreRules& rules_;
   int64_t key_blocks_;
-  int64_t width_;   // A value's channels, padded to whole blocks.
+  int64_t width_;   // A value's channels, padded to whole panels.
   int64_t stride_;  // The floats from one accumulator to the next.
 };
 

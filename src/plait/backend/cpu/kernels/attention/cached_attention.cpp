@@ -87,7 +87,8 @@ class CachedHead {
   void write(int64_t row, const SoftmaxAccumulator& total) const {
     float* out = row_in(args_.out, row);
     const int64_t width = args_.pages.head_dim;
-    for (int64_t i = 0; i < width; i += kLanes) store_some(out + i, width - i, total.mean(i));
+    const auto mean = total.mean();
+    for (int64_t i = 0; i < width; i += kLanes) store_some(out + i, width - i, mean(i));
   }
 
  private:

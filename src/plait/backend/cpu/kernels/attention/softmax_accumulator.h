@@ -74,8 +74,12 @@ class SoftmaxAccumulator {
     exp_sum() = 1;
   }
 
-  /// One vector of the normalised result, starting at `channel`. With no keys, it is 0.
-  Floats mean(int64_t channel) const { return load(values_ + channel) * (exp_sum() != 0 ? 1 / exp_sum() : 0); }
+  /// A function that gives the vector of the normalised result at a channel. With no keys, that is 0.
+  auto mean() const {
+    return [values = values_, inverse = exp_sum() != 0 ? 1 / exp_sum() : 0](int64_t channel) {
+      return load(values + channel) * inverse;
+    };
+  }
   float log_sum_exp() const { return max_score() + std::log(exp_sum()); }
   /// log_sum_exp() - base, without the rounding error that a large `max_score` causes.
   float log_sum_exp_minus(float base) const { return (max_score() - base) + std::log(exp_sum()); }

@@ -114,7 +114,7 @@ void merge_attention(const ops::MergeAttention& call) {
       next.set_normalized(lse);
       total.fold(next);
     }
-    write_row(row_of(call.out, b, place, head), [&](int64_t i) { return total.mean(i); });
+    write_row(row_of(call.out, b, place, head), total.mean());
     if (call.lse) *reinterpret_cast<float*>(call.lse.address(b, head, place)) = total.log_sum_exp();
   });
 }

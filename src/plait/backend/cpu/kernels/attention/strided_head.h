@@ -150,10 +150,15 @@ class StridedHead {
 
   void write(int64_t row, const SoftmaxAccumulator& total) const {
     if (args_.hstu != nullptr) total.set_normalized(0);
-    const StridedRow scale = row_of(call_.quant.scale, head(row));
-    const StridedRow offset = row_of(call_.quant.offset, head(row));
-    write_row(row_of(call_.out, batch_, place(row), head(row)),
-              [&](int64_t i) { return requantize(total.mean(i), scale, offset, i); });
+    const StridedRow out = row_of(call_.out, batch_, place(row), head(row));
+    const auto mean = total.mean();
+    if (call_.quant.scale || call_.quant.offset) {
+      const StridedRow scale = row_of(call_.quant.scale, head(row));
+      const StridedRow offset = row_of(call_.quant.offset, head(row));
+      write_row(out, [&](int64_t i) { return requantize(mean(i), scale, offset, i); });
+    } else {
+      write_row(out, mean);
+    }
     if (call_.lse) *reinterpret_cast<float*>(call_.lse.address(batch_, head(row), place(row))) = total.log_sum_exp();
   }
 
