@@ -7,7 +7,7 @@ function(plait_add_cpu_path name)
   target_compile_options(plait_${name} PRIVATE ${ARGN})
   # These headers take most of a small file's time.
   target_precompile_headers(plait_${name} PRIVATE <algorithm> <array> <cmath> <memory> <optional> <span> <sstream> <vector>)
-  if(NOT name STREQUAL "generic")
+  if(NOT name STREQUAL "generic" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
     target_precompile_headers(plait_${name} PRIVATE <immintrin.h>)
   endif()
   # What the compiler inlines into a kernel must not depend on its neighbours.
