@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+WIDEST_PATHS = ("-march=alderlake", "-march=cooperlake")
 
 
 def chosen_commands(build: Path) -> list[dict[str, str]]:
@@ -23,11 +25,14 @@ def chosen_commands(build: Path) -> list[dict[str, str]]:
             return False
         if "-DPLAIT_ISA=" not in entry["command"]:
             return "nanobind-static.dir" not in entry["command"]
-        return "-DPLAIT_ISA=generic " in entry["command"] or Path(entry["file"]).name == "quantize.cpp"
+        return "-DPLAIT_ISA=generic " in entry["command"]
 
     commands = list(filter(wanted, json.loads((build / "compile_commands.json").read_text())))
     for entry in commands:  # Clang cannot read GCC's precompiled headers.
         entry["command"] = re.sub(r"-include \S+cmake_pch\S+", "", entry["command"])
+    if platform.machine() == "x86_64":  # Whether or not this machine builds those paths.
+        (sample,) = (entry for entry in commands if entry["file"].endswith("matmul/quantize_inputs.cpp"))
+        commands += [sample | {"command": f"{sample['command']} {flags}"} for flags in WIDEST_PATHS]
     unbuilt = [str(ROOT / "examples/generate.cpp")]
     return commands + [
         {"directory": str(ROOT), "file": file, "command": f"c++ -std=c++20 -Isrc -c {file}"} for file in unbuilt

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import cpu
+from bench.paths import HOME
 from bench.quantised.files import gguf
 from bench.serve.servers import checkpoint
 from bench.speed import drafting, ours, report, works
@@ -51,9 +52,9 @@ def main() -> None:
         "files": {kind: _race(file, peers, arguments.rounds) for kind, file in files.items()},
         "drafting": {kind: _apart(drafting.measure, file, arguments.draft) for kind, file in files.items()},
     }
+    (report.RESULTS if arguments.publish else HOME / "speed.json").write_text(json.dumps(run, indent=1) + "\n")
     print(run["machine"], *report.tables(run).values(), sep="\n\n")
     if arguments.publish:
-        report.RESULTS.write_text(json.dumps(run, indent=1) + "\n")
         for path, text in report.published().items():
             path.write_text(text)
 

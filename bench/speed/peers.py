@@ -6,7 +6,7 @@ import re
 import shlex
 import subprocess
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import NamedTuple
 
 from bench import cpu
@@ -56,9 +56,15 @@ def llama_cpp() -> list[Peer]:
 def _run(command: str, model: Path, arguments: str) -> tuple[str, str, int]:
     """Its output, its log, and the most bytes that it had resident."""
     words = [*shlex.split(command), "-m", str(model), "-t", str(cpu.physical_cores()), *arguments.split()]
-    with TemporaryFile("w+", errors="replace") as out, TemporaryFile("w+", errors="replace") as log:
+    words[0] = os.path.abspath(words[0])
+    # Some write a log into the folder that they run in.
+    with (
+        TemporaryFile("w+", errors="replace") as out,
+        TemporaryFile("w+", errors="replace") as log,
+        TemporaryDirectory() as folder,
+    ):
         try:
-            process = subprocess.Popen(words, stdout=out, stderr=log)
+            process = subprocess.Popen(words, stdout=out, stderr=log, cwd=folder)
         except OSError as error:
             raise BenchError(f"cannot run {words[0]}: {error.strerror}") from error
         _, process.returncode, usage = os.wait4(process.pid, 0)

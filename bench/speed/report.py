@@ -11,6 +11,7 @@ from bench import markdown, svg
 from bench.paths import ROOT
 from bench.speed import works
 from bench.speed.ours import share_of
+from bench.worker import BenchError
 
 RESULTS = Path(__file__).with_name("results.json")
 INT8_CACHE = "Plait, int8 cache"
@@ -46,7 +47,9 @@ def published() -> dict[Path, str]:
     run, page = json.loads(RESULTS.read_text()), ROOT / "docs/performance.md"
     text = page.read_text()
     for title, table in tables(run).items():
-        text = re.sub(rf"^\| {re.escape(title)} \|.*\n(\|.*\n)+", table + "\n", text, count=1, flags=re.MULTILINE)
+        text, found = re.subn(rf"^\| {re.escape(title)} \|.*\n(\|.*\n)+", table + "\n", text, flags=re.MULTILINE)
+        if found != 1:
+            raise BenchError(f"{page} must have one table whose first column is {title!r}")
     by_file = {kind: _medians(sides) for kind, sides in run["files"].items()}
     return {page: text, ROOT / "docs/speed.svg": _speed_chart(by_file), ROOT / "docs/drafts.svg": _draft_chart(run)}
 

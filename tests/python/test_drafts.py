@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import plait
+from adapters import write_adapter
 from checkpoints import copy_model, edit_tensors, random_ids, write_model
 from tiny_configs import VOCAB_SIZE
-from vocabularies import write_byte_level, write_sentencepiece
+from vocabularies import forcing, write_byte_level, write_sentencepiece
 
 ENDLESS = {"eos_token_id": []}
 # So few tokens are likely that even an unrelated draft is often right, and often wrong.
@@ -123,8 +124,49 @@ def test_drafts_that_cannot_work_are_refused(tiny, tiny_t5, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             plait.Generator(model, draft_model=draft)
-    with pytest.raises(ValueError, match="num_assistant_tokens must be at least 0"):
-        plait.Generator(tiny).generate("a", num_assistant_tokens=-1)
+    with pytest.raises(plait.CheckpointError, match="draft_model: model not found"):
+        plait.Generator(tiny, draft_model=tmp_path / "absent")
+
+
+@pytest.mark.parametrize(("has_draft", "beams"), [(False, 1), (True, 2)])
+def test_a_length_that_nothing_uses_gets_a_warning(tiny, has_draft, beams):
+    generator = plait.Generator(tiny, draft_model=tiny if has_draft else None)
+    with pytest.warns(UserWarning, match="num_assistant_tokens has no effect"):
+        generator.generate("a", num_assistant_tokens=5.0, num_beams=beams, max_new_tokens=2)
+
+
+def test_a_wrong_guess_that_overflows_the_model_fails_no_request(tiny, folder):
+    prompt = [5, 6, 9]
+    (expected,) = plait.Generator(tiny).generate([prompt], max_new_tokens=70)
+    unused = sorted(set(range(VOCAB_SIZE)) - {*prompt, *expected.tokens})
+
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][unused] = torch.nan
+        return tensors
+
+    edit_tensors(folder, spoil)
+    generator = plait.Generator(folder, draft_model=write_model(folder / "draft", "gpt2"))
+    assert generator.generate([prompt], num_assistant_tokens=3, max_new_tokens=70) == [expected]
+    with pytest.raises(plait.Error, match="not finite"):
+        generator.generate([prompt], num_assistant_tokens=3, **forcing(prompt, [4, 4, unused[0], 4, 4, 4]))
+
+
+def test_a_draft_that_is_not_worth_running_leaves_prompt_lookup_alone(tiny):
+    prompt = list(range(3, 203))
+    pieces = [token for first in range(190, 60, -10) for token in prompt[first : first + 5]]
+    generator = plait.Generator(tiny, draft_model=tiny)
+    (result,) = generator.generate([prompt], prompt_lookup_num_tokens=10, **forcing(prompt, pieces))
+    assert result.tokens == pieces
+    assert generator.stats().accepted_tokens >= len(pieces) // 3
+
+
+def test_adapters_run_beside_a_draft(tiny, tmp_path):
+    write_adapter(tmp_path, tiny)
+    adapters = {"a": tmp_path}
+    generator = plait.Generator(tiny, adapters=adapters, draft_model=tiny)
+    expected = plait.Generator(tiny, adapters=adapters).generate("ab", adapter="a", **FEW)
+    assert generator.generate("ab", adapter="a", num_assistant_tokens=3, **FEW) == expected
+    assert acceptance(generator) > 0
 
 
 @pytest.mark.parametrize("ranks", [[], ["--ranks=2"]])

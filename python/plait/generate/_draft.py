@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from plait._native import Error
 from plait.generate._checkpoint.locate import Name, locate
 from plait.generate._tokenizer.loading import Vocabularies, load_vocabularies
 
@@ -18,7 +19,12 @@ def locate_draft(draft_model: Name | None) -> Path | None:
     """The folder or GGUF file of a draft, downloaded first if need be. None for none, and for an MTP head."""
     if draft_model is None or draft_model == MTP:
         return None
-    folder, adapter = locate(draft_model, None)
+    if not isinstance(draft_model, str | os.PathLike):
+        raise TypeError(f"draft_model must be a name or a path, got {draft_model!r}")
+    try:
+        folder, adapter = locate(draft_model, None)
+    except (ValueError, Error) as error:
+        raise type(error)(f"draft_model: {error}") from error
     if adapter is not None:
         raise ValueError(f"the draft model {os.fspath(draft_model)} has an adapter, which a draft cannot run with")
     return folder

@@ -110,7 +110,10 @@ Request Generator::follow() { return Request(engine().follow()); }
 void Generator::check(const GenerateOptions& options) const { PreparedCall(*this, options).check(); }
 
 std::vector<std::string> Generator::warnings(const GenerateOptions& options) const {
-  return engine().defaults().warnings(options);
+  std::vector<std::string> sentences = engine().defaults().warnings(options);
+  if (options.num_assistant_tokens.value_or(0) > 0 && !engine().has_draft())
+    sentences.emplace_back("num_assistant_tokens has no effect without a draft model");
+  return sentences;
 }
 
 const GenerateOptions& Generator::defaults() const { return engine().defaults().options(); }

@@ -269,3 +269,27 @@ for turn in range(3):
 """
     with python_ranks(2, program) as processes:
         assert [output_of(process) for process in processes] == ["", ""]
+
+
+@pytest.mark.parametrize("change", ["forbid", "forbid, but switched off", "hide"])
+def test_a_process_that_restricts_itself_later(change):
+    program = f"""{PRELUDE}
+import ctypes
+libc, places = ctypes.CDLL(None), np.empty((2, 2), np.int64)
+comm.all_gather(places, np.array([os.getpid(), x.ctypes.data]))
+peer, address = places[1 - comm.rank].tolist()
+vectors = [(ctypes.c_size_t * 2)(start, 8) for start in (x.ctypes.data, address)]
+print(libc.process_vm_readv(peer, vectors[0], ctypes.c_long(1), vectors[1], ctypes.c_long(1), ctypes.c_long(0)) == 8)
+for turn in range(3):
+    if turn == 2:
+        exec({FORBID_KERNEL_COPIES if "forbid" in change else "libc.prctl(4, 0); os.getuid() or os.setuid(65534)"!r})
+    try:
+        comm.broadcast(x, root=0)
+    except plait.comm.CommError as error:
+        print(error)
+"""
+    with python_ranks(2, program, PLAIT_COMM_KERNEL_COPY="0" if "off" in change else "") as processes:
+        is_allowed, *errors = output_of(processes[1]).splitlines()
+    # The failure also shows that the kernel makes these copies where it may.
+    assert len(errors) == (change == "forbid" and is_allowed == "True")
+    assert all("set PLAIT_COMM_KERNEL_COPY=0" in error for error in errors)

@@ -48,7 +48,8 @@ void CollectiveChannels::send_zero_copy(int peer, const Address& address) {
 
 bool CollectiveChannels::try_send_ordinary(int peer, std::span<const std::byte> bytes) {
   if (std::ssize(bytes) < kMinKernelCopyBytes || !group_.is_local(peer) ||
-      !group_.peer_queue(group_.rank(), peer).reads_ordinary.load(std::memory_order_relaxed)) {
+      !group_.peer_queue(group_.rank(), peer).reads_ordinary.load(std::memory_order_relaxed) ||
+      !ProcessMemory::is_own_readable()) {
     return false;
   }
   post(peer, {}, bytes.data());
@@ -98,9 +99,10 @@ void CollectiveChannels::copy_received(int peer, std::span<std::byte> to, const 
   const int error = group_.control_block(peer).memory.read(to, part);
   watchdog_.check(context_);  // A rank that has failed may have gone on to change that memory.
   if (error == 0) return;
-  watchdog_.fail(context_, error == ESRCH ? describe_death(peer)
-                                          : concat("rank ", group_.rank(), " cannot read the array of rank ", peer,
-                                                   ": ", std::generic_category().message(error)));
+  watchdog_.fail(context_, error == ESRCH
+                               ? describe_death(peer)
+                               : concat("rank ", group_.rank(), " cannot read the array of rank ", peer, ": ",
+                                        std::generic_category().message(error), "; set PLAIT_COMM_KERNEL_COPY=0"));
 }
 
 void CollectiveChannels::release(int peer) {

@@ -1,11 +1,14 @@
 #include "plait/comm/shm/process_memory.h"
 
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
+#include <cstdlib>
+#include <string_view>
 
 namespace plait::comm {
 namespace {
@@ -24,7 +27,11 @@ void ProcessMemory::publish() {
   own_address_ = reinterpret_cast<const std::byte*>(this);
 }
 
+bool ProcessMemory::is_own_readable() { return prctl(PR_GET_DUMPABLE) == 1; }
+
 bool ProcessMemory::is_readable() const {
+  const char* wanted = std::getenv("PLAIT_COMM_KERNEL_COPY");
+  if (wanted != nullptr && std::string_view(wanted) == "0") return false;
   std::array<std::byte, 1> trial{};
   return pid_namespace_ != 0 && pid_namespace_ == own_pid_namespace() && read(trial, own_address_) == 0;
 }

@@ -13,6 +13,9 @@ class ProcessMemory {
   /// Makes this object stand for the calling process.
   void publish();
 
+  /// Whether the calling process still lets others read it. One that has changed its user does not.
+  static bool is_own_readable();
+  /// False if PLAIT_COMM_KERNEL_COPY is 0.
   bool is_readable() const;
   /// `source` is an address in that process. Returns 0, or the error's number.
   int read(std::span<std::byte> out, const std::byte* source) const;

@@ -25,7 +25,8 @@ Engine::Engine(const std::filesystem::path& folder, const GeneratorOptions& opti
       model_(load_model(folder, options, group_)),
       runner_(model_, group_),
       scheduler_(make_scheduler(model_, options, group_)),
-      pacer_(options.max_pause) {
+      pacer_(options.max_pause),
+      has_draft_(options.draft_model || options.drafts_with_mtp) {
   group_.together([&] {
     if (auto drafter = load_drafter(folder, options, model_, runner_, group_.shard())) {
       model_.info.weight_bytes += drafter->weight_bytes();

@@ -35,6 +35,7 @@ class Engine {
   const Process& process() const { return process_; }
   const Defaults& defaults() const { return model_.defaults; }
   const ModelInfo& info() const { return model_.info; }
+  bool has_draft() const { return has_draft_; }
   GeneratorStats stats();
   void check_health();
 
@@ -56,6 +57,7 @@ class Engine {
   Runner runner_;
   Scheduler scheduler_;
   PrefillPacer pacer_;
+  bool has_draft_;
   StepBroadcast broadcast_;
   std::unique_ptr<Follower> follower_;
   std::shared_ptr<std::atomic<bool>> any_cancelled_ = std::make_shared<std::atomic<bool>>();

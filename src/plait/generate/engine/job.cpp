@@ -72,6 +72,12 @@ void Job::record(int32_t index, std::span<const Choice> chosen, std::span<const 
   if (!top_logprobs.empty()) branch.top_logprobs.push_back(top_logprobs);
   if (choice.token == Choice::kNotFinite) {
     cache.forget_prefixes();
+    // Attention multiplies a page's later values by 0, so a wrong guess may be the cause. Without any, it will show.
+    if (search && !beams && position < std::ssize(branch.tokens)) {
+      branch.may_guess = false;
+      branch.tokens.resize(position);
+      return cache.release(branch.cache);
+    }
     fail(std::make_exception_ptr(
         Error("the model's scores are not finite: its weights hold NaN or infinity, or it overflows f16")));
   } else if (beams) {

@@ -109,6 +109,17 @@ int64_t count_kv_pages(const Model& model, const GeneratorOptions& options, Head
   return std::clamp<int64_t>(share / page_bytes, 1, std::min(std::max(batch_pages, beam_pages), kMaxPages));
 }
 
+/// A draft's cache holds as many tokens as its target's, if a third of the memory that that one leaves has room.
+int64_t count_draft_pages(const Model& draft, const GeneratorOptions& options, Headroom headroom, int64_t needed,
+                          const Model& target) {
+  const int64_t token_pages = target.kv_pages / std::max<int64_t>(target.layout.count(StateKind::tokens), 1);
+  const int64_t as_many_tokens = (token_pages + 2) * std::ssize(draft.layout.groups);
+  const int64_t untouched = draft.backend.commits_memory_on_write ? target.kv_memory.size() : 0;
+  const int64_t spare_memory = headroom.least() - needed - untouched;
+  return std::clamp<int64_t>(spare_memory / 3 / draft.layout.page_bytes, 1,
+                             std::min(count_kv_pages(draft, options, headroom, needed), as_many_tokens));
+}
+
 /// The type of the decoder's first matrix.
 DType weight_dtype_of(Network& network) {
   std::optional<DType> first;
@@ -170,20 +181,27 @@ void spread_over_nodes(const Model& model) {
   interleave(model.kv_memory, nodes);
 }
 
-/// With `mtp_of`, the MTP head of that network.
-Network describe_part(const Family& family, const Json& config, Weights& weights, const Network* mtp_of) {
-  if (mtp_of == nullptr) return family.describe(config, weights);
+/// What to load of a checkpoint: by default its model, to run alone.
+struct ModelPart {
+  MatrixList* list = nullptr;
+  const Model* drafts_for = nullptr;
+  bool is_mtp_head = false;  // Of the model that it drafts for.
+};
+
+Network describe_part(const Family& family, const Json& config, Weights& weights, const ModelPart& part) {
+  if (!part.is_mtp_head) return family.describe(config, weights);
   require(family.describe_mtp != nullptr, "drafting with an MTP head needs Qwen3.5 or Qwen3-Next, got a ",
           family.model_type, " model");
+  const Network& target = part.drafts_for->network;
   Network head = family.describe_mtp(config, weights);
-  head.decoder.vocabulary = mtp_of->decoder.vocabulary;
-  head.decoder.embeddings.tokens = mtp_of->decoder.embeddings.tokens;
-  head.head = {.weights = mtp_of->head.weights};
+  head.decoder.vocabulary = target.decoder.vocabulary;
+  head.decoder.embeddings.tokens = target.decoder.embeddings.tokens;
+  head.head = {.weights = target.head.weights};
   return head;
 }
 
 Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& options, const Backend& backend,
-                 const Stream& stream, TensorParallelGroup& group, MatrixList* list, const Network* mtp_of) {
+                 const Stream& stream, TensorParallelGroup& group, const ModelPart& part) {
   const Checkpoint checkpoint(folder);
   const TextModel text_model = find_text_model(checkpoint.config());
   const Family& family = text_model.family;
@@ -194,8 +212,8 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   const FormatChoice formats = choose_formats(options.weight_dtype, backend);
 
   Weights dry_run(backend, *tensors, adapters, formats, group.shard());
-  dry_run.list_matrices(list);
-  Network outline = describe_part(family, config, dry_run, mtp_of);
+  dry_run.list_matrices(part.list);
+  Network outline = describe_part(family, config, dry_run, part);
   check_adapters(adapters, outline);
   const DType weight_dtype = options.weight_dtype.value_or(weight_dtype_of(outline));
   const int64_t needed = dry_run.bytes() + kWorkingMemory;
@@ -215,9 +233,10 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   const DType kv_dtype = options.kv_dtype.value_or(default_kv_dtype(weight_dtype, dry_run.stored_dtype()));
   if (!group.alone())
     compare_across_ranks(checkpoint.fingerprint(*tensors, sample_of(adapters)), weight_dtype, kv_dtype, group);
-  const bool for_one_step = list != nullptr && list->streams_layers;
+  const bool for_one_step = part.list != nullptr && part.list->streams_layers;
   place_state(model, kv_dtype, options.prefill_chunk, for_one_step, group);
-  model.kv_pages = group.least(count_kv_pages(model, options, headroom, needed));
+  model.kv_pages = part.drafts_for != nullptr ? count_draft_pages(model, options, headroom, needed, *part.drafts_for)
+                                              : group.least(count_kv_pages(model, options, headroom, needed));
   model.kv_memory = backend.allocate(model.kv_pages * model.layout.page_bytes);
   model.state.data = model.kv_memory.data();
 
@@ -227,8 +246,8 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   model.weight_memory = backend.allocate(dry_run.bytes());
   spread_over_nodes(model);
   Weights weights(backend, *tensors, adapters, formats, group.shard(), model.weight_memory.data(), report);
-  weights.list_matrices(list);
-  with_threads(stream.threads, [&] { model.network = describe_part(family, config, weights, mtp_of); });
+  weights.list_matrices(part.list);
+  with_threads(stream.threads, [&] { model.network = describe_part(family, config, weights, part); });
   report(dry_run.bytes());
   place_state(model, kv_dtype, options.prefill_chunk, for_one_step, group);  // The new blocks get the same places.
   const Tuning tuning(backend, model.stream);
@@ -240,7 +259,7 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
 }
 
 Model load_part(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
-                MatrixList* list, const Network* mtp_of) {
+                const ModelPart& part) {
   std::optional<Model> model;
   group.together([&] {
     check_options(options);
@@ -249,7 +268,7 @@ Model load_part(const std::filesystem::path& folder, const GeneratorOptions& opt
     check_for_backend(options, backend, group);
     const int64_t threads = options.threads.value_or(std::max<int64_t>(default_threads() / group.on_these_cpus(), 1));
     const Stream stream{.threads = static_cast<int>(threads), .gpu = gpu};
-    const auto load = [&] { model.emplace(load_shard(folder, options, backend, stream, group, list, mtp_of)); };
+    const auto load = [&] { model.emplace(load_shard(folder, options, backend, stream, group, part)); };
     // Worker threads would only spin while the checkpoint is checked and ranks wait for each other.
     backend.uses_host_threads ? load() : backend.run(stream, load);
   });
@@ -260,12 +279,17 @@ Model load_part(const std::filesystem::path& folder, const GeneratorOptions& opt
 
 Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
                  MatrixList* list) {
-  return load_part(folder, options, group, list, nullptr);
+  return load_part(folder, options, group, {.list = list});
+}
+
+Model load_draft(const std::filesystem::path& folder, const GeneratorOptions& options, const Model& target) {
+  TensorParallelGroup alone;
+  return load_part(folder, options, alone, {.drafts_for = &target});
 }
 
 Model load_mtp_head(const std::filesystem::path& folder, const GeneratorOptions& options, const Model& target) {
   TensorParallelGroup alone;
-  return load_part(folder, options, alone, nullptr, &target.network);
+  return load_part(folder, options, alone, {.drafts_for = &target, .is_mtp_head = true});
 }
 
 }  // namespace plait

@@ -31,6 +31,8 @@ struct Model {
 Model load_model(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
                  MatrixList* list = nullptr);
 
+/// A model to draft for `target`, on this rank alone.
+Model load_draft(const std::filesystem::path& folder, const GeneratorOptions& options, const Model& target);
 /// The head for multi-token prediction in the checkpoint that `target` came from. It uses the target's memory too.
 Model load_mtp_head(const std::filesystem::path& folder, const GeneratorOptions& options, const Model& target);
 

@@ -28,6 +28,7 @@ struct Branch {
   PageTable cache;
   PageTable source;  // Cross-attention's keys and values, which all of a request's branches share.
   std::optional<FinishReason> finish_reason;
+  bool may_guess = true;
   bool running = false;  // Only a running branch may hold pages.
   bool paused = false;   // A beam with nothing to compute until the search advances.
 };

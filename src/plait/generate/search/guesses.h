@@ -45,6 +45,7 @@ class Guesses {
   };
 
   std::span<const Guess> list() const { return list_; }
+  GuessSource source() const { return source_; }
   void reserve(int64_t count) { list_.reserve(count); }
 
   /// Drops any guesses. Those that follow come from `source`.
@@ -57,10 +58,9 @@ class Guesses {
   /// `confidence` is the proposer's own chance for the token, which is corrected by how such guesses have fared.
   void add(int32_t token, double confidence) {
     const double own = source_ == GuessSource::grammar ? 1 : rate_at(confidence).estimate(confidence);
-    list_.push_back({token, confidence, chance_of_all() * own});
+    list_.push_back({token, confidence, (list_.empty() ? 1 : list_.back().chance) * own});
   }
 
-  double chance_of_all() const { return list_.empty() ? 1 : list_.back().chance; }
   /// The chance of a draft's next token, before it has been computed.
   double draft_chance() const { return drafted_.estimate(kUsualDraftChance); }
 

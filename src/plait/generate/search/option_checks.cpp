@@ -51,7 +51,6 @@ void check_numbers(const GenerateOptions& options, std::string_view origin) {
   require(options.diversity_rate.value_or(0) >= 0, origin, "diversity_rate must be at least 0, got ",
           options.diversity_rate.value_or(0));
   at_least("prompt_lookup_num_tokens", options.prompt_lookup_num_tokens, 0);
-  at_least("num_assistant_tokens", options.num_assistant_tokens, 0);
   const int64_t top = options.top_logprobs.value_or(0);
   require(0 <= top && top <= kMaxTopLogprobs, "top_logprobs must be from 0 to ", kMaxTopLogprobs, ", got ", top);
 }

@@ -18,6 +18,9 @@ constexpr std::string_view kNeutralValues = R"({
   "assistant_early_exit": null, "assistant_ensemble_weight": null, "speculation_type": null, "use_mtp": false
 })";
 
+/// transformers keeps it as a float, and so may a call.
+constexpr std::string_view kAssistantTokens = "num_assistant_tokens";
+
 /// Options that tune how transformers runs, or concern padding or assistant models.
 constexpr auto kWithoutEffect = std::to_array<std::string_view>({
     "pad_token_id",
@@ -106,7 +109,7 @@ void read_from_checkpoint(std::string_view name, const Json& json, T& value) {
   if constexpr (std::is_same_v<T, int64_t>) {
     // transformers only compares lengths, so they may be 512.0 or Infinity.
     constexpr double kEndless = 0x1p60;
-    const bool is_length = name.ends_with("_length") || name.ends_with("_new_tokens");
+    const bool is_length = name.ends_with("_length") || name.ends_with("_new_tokens") || name == kAssistantTokens;
     if (const double number = number_or_nan(json); is_length && !std::isnan(number)) {
       value = static_cast<int64_t>(std::clamp(std::ceil(number), -kEndless, kEndless));
       return;
@@ -135,6 +138,7 @@ ParsedOptions parse_options(const std::vector<std::pair<std::string, Json>>& mem
       known = true;
       if (skipped) return;
       auto& place = parsed.options.*field;
+      if (name == kAssistantTokens) return read_from_checkpoint(name, value, place.emplace());
       if (source == OptionSource::call) return read_option(value, place.emplace());
       try {
         read_from_checkpoint(name, value, place.emplace());

@@ -29,7 +29,8 @@ std::string_view OptionUse::why_unread(std::string_view name) const {
       is({"length_penalty", "length_penalty_alpha", "diversity_rate", "early_stopping", "num_beam_groups"})) {
     return "without num_beams above 1";
   }
-  if (has_beams_ && is({"prompt_lookup_num_tokens", "dola_layers", "assistant_early_exit", "use_mtp"})) {
+  if (has_beams_ &&
+      is({"prompt_lookup_num_tokens", "num_assistant_tokens", "dola_layers", "assistant_early_exit", "use_mtp"})) {
     return "with num_beams above 1";
   }
   if (!may_contrast_ && name == "penalty_alpha") return "outside contrastive search";
@@ -59,6 +60,7 @@ std::vector<std::string> OptionUse::warnings(const GenerateOptions& given) const
   warn_if(given.seed.has_value(), "seed");
   warn_if(given.length_penalty.value_or(1) != 1, "length_penalty");
   warn_if(given.early_stopping.value_or(EarlyStopping::unlikely) != EarlyStopping::unlikely, "early_stopping");
+  warn_if(given.num_assistant_tokens.value_or(0) > 0, "num_assistant_tokens");
   warn_if(given.max_length.has_value(), "max_length");
   warn_if(given.min_length.value_or(0) != 0, "min_length");
   warn_if(given.decoder_start_token_id.has_value(), "decoder_start_token_id");

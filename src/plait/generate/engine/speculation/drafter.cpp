@@ -10,21 +10,15 @@
 namespace plait {
 namespace {
 
-/// Enough for as many tokens as the target's cache holds, so that the target's budget bounds the draft's.
-int64_t draft_pages(const Model& draft, const Model& target) {
-  const int64_t token_pages = target.kv_pages / std::max<int64_t>(target.layout.count(StateKind::tokens), 1);
-  return std::min(draft.kv_pages, (token_pages + 2) * std::ssize(draft.layout.groups));
-}
-
 int64_t wanted_guesses(const Proposal& proposal) {
-  return std::min(proposal.most, proposal.options().num_assistant_tokens.value_or(proposal.most));
+  return std::clamp<int64_t>(proposal.options().num_assistant_tokens.value_or(proposal.most), 0, proposal.most);
 }
 
 }  // namespace
 
 Drafter::Drafter(Model draft, const Model& target, const GeneratorOptions& options)
     : model_(std::move(draft)),
-      cache_(make_cache(model_, draft_pages(model_, target), options)),
+      cache_(make_cache(model_, model_.kv_pages, options)),
       target_vocabulary_(target.info.vocab_size),
       least_cost_(static_cast<double>(model_.info.step_bytes) / static_cast<double>(target.info.step_bytes)),
       cost_(least_cost_) {
@@ -40,12 +34,20 @@ void Drafter::propose(GuessPlan& plan) {
       run_step(plan, hidden);
       write_further_step(plan);
     }
+  } catch (const OutOfMemoryError&) {  // The target may still have enough.
+    return start_afresh(plan);
   } catch (...) {
-    cache_.forget_prefixes();  // Pages may be listed that the step never wrote.
-    drop_guessing(plan);
+    start_afresh(plan);
     throw;
   }
   drop_guessing(plan);
+}
+
+/// After a step that threw, whose pages were never written.
+void Drafter::start_afresh(GuessPlan& plan) {
+  drop_guessing(plan);
+  cache_.forget_prefixes();
+  for (const Proposal& proposal : plan.proposals()) release(proposal.branch());
 }
 
 void Drafter::release(const Branch& branch) {
@@ -72,12 +74,10 @@ void Drafter::resume(DraftSequence& draft, std::span<const int32_t> tokens, cons
 void Drafter::choose_drafting(GuessPlan& plan) {
   drafting_.clear();
   for (Proposal& proposal : plan.proposals()) {
-    Guesses& guesses = proposal.guesses();
+    const Guesses& guesses = proposal.guesses();
     const bool has_better = !guesses.list().empty() && guesses.list().front().chance > guesses.draft_chance();
     const bool fits = std::ssize(proposal.branch().tokens) + wanted_guesses(proposal) <= model_.info.max_positions;
     if (wanted_guesses(proposal) == 0 || proposal.is_fixed || has_better || !fits) continue;
-    guesses.restart(GuessSource::draft);
-    proposal.is_fixed = proposal.options().num_assistant_tokens.has_value();
     drafting_.push_back(&proposal);
   }
   // A cost that slow steps have raised would otherwise never be measured again.
@@ -88,13 +88,13 @@ void Drafter::choose_drafting(GuessPlan& plan) {
 
 void Drafter::drop_unless_worth(GuessPlan& plan) {
   if (drafting_.empty() || plan.is_worth_drafting(drafting_, cost_)) return;
-  std::erase_if(drafting_, [](const Proposal* each) { return !each->is_fixed; });
+  std::erase_if(drafting_, [](const Proposal* each) { return !each->options().num_assistant_tokens; });
 }
 
 void Drafter::write_first_step(GuessPlan& plan) {
   clear_all(step_, masks_, selecting_, written_);
   for (Proposal& proposal : plan.proposals()) {
-    if (proposal.options().num_assistant_tokens == 0) continue;
+    if (proposal.options().num_assistant_tokens.value_or(1) <= 0) continue;
     const bool wants_guess = std::ranges::binary_search(drafting_, &proposal);
     DraftSequence& draft = sequence_of(proposal);
     const bool is_level = catch_up(proposal, wants_guess, draft);
@@ -177,6 +177,9 @@ void Drafter::run_step(GuessPlan& plan, const TensorView& hidden) {
   for (size_t i = 0; i < choices.size(); ++i) {
     Proposal& proposal = *selecting_[i];
     if (choices[i].token < 0) continue;  // The target will find out whether the request is at fault.
+    // Prompt lookup's guesses stand until there is one to replace them.
+    if (proposal.guesses().source() != GuessSource::draft) proposal.guesses().restart(GuessSource::draft);
+    proposal.is_fixed = proposal.options().num_assistant_tokens.has_value();
     proposal.guesses().add(choices[i].token, std::min(std::exp(choices[i].log_prob), 1.0F));
     proposal.branch().tokens.push_back(choices[i].token);  // For the rules that choose the next.
     if (std::ssize(proposal.guesses().list()) < wanted_guesses(proposal)) drafting_.push_back(&proposal);

@@ -53,6 +53,7 @@ class Drafter : public Proposer {
   int64_t useful_vocabulary();
   void run_step(GuessPlan& plan, const TensorView& hidden);
   void drop_guessing(GuessPlan& plan);
+  void start_afresh(GuessPlan& plan);
   DraftSequence& sequence_of(const Proposal& proposal);
 
   TensorParallelGroup alone_;

@@ -44,11 +44,18 @@ bool GuessPlan::is_worth_drafting(std::span<Proposal* const> drafting, double co
   constexpr int kLookAhead = 3;
   list_candidates();
   const double without = best_outlook(spent_).tokens_per_step;
+  const auto has_drafted = [](const Proposal* each) { return each->guesses().source() == GuessSource::draft; };
+  // A draft's first guess replaces those from elsewhere.
+  std::erase_if(candidates_, [&](const Candidate& each) {
+    return !has_drafted(each.owner) && std::ranges::binary_search(drafting, each.owner);
+  });
   for (int further = 1; further <= kLookAhead; ++further) {
     for (Proposal* proposal : drafting) {
       const Guesses& guesses = proposal->guesses();
-      if (proposal->is_fixed || std::ssize(guesses.list()) + further > proposal->most) continue;
-      candidates_.push_back({guesses.chance_of_all() * std::pow(guesses.draft_chance(), further), proposal});
+      const auto made = has_drafted(proposal) ? guesses.list() : guesses.list().first(0);
+      if (proposal->is_fixed || std::ssize(made) + further > proposal->most) continue;
+      const double so_far = made.empty() ? 1 : made.back().chance;
+      candidates_.push_back({so_far * std::pow(guesses.draft_chance(), further), proposal});
     }
     if (best_outlook(spent_ + further * cost).tokens_per_step > without) return true;
   }

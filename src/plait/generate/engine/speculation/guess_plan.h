@@ -33,6 +33,7 @@ class GuessPlan {
   double plain_seconds() const { return costs_.plain_seconds(); }
 
   /// Whether drafting further tokens for these sequences is expected to pay, if each costs this share of a plain step.
+  /// They must be in the plan's order.
   bool is_worth_drafting(std::span<Proposal* const> drafting, double cost);
   /// Notes time that went into guessing, as a share of a plain step.
   void spend(double cost) { spent_ += cost; }

@@ -37,8 +37,7 @@ std::unique_ptr<Drafter> load_drafter(const std::filesystem::path& folder, const
   require_plain_decoder(target, "target");
   GeneratorOptions own = options_for_draft(options, target);
   if (options.draft_model) {
-    TensorParallelGroup alone;
-    Model draft = load_model(*options.draft_model, own, alone);
+    Model draft = load_draft(*options.draft_model, own, target);
     require_plain_decoder(draft, "draft");
     return std::make_unique<DraftModel>(std::move(draft), target, options);
   }

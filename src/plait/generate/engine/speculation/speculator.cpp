@@ -13,8 +13,8 @@ Speculator::Speculator() {
 }
 
 void Speculator::add(Job& job, int32_t index, int64_t room, const StateLayout& layout) {
-  if (!job.search || job.beams || job.ended) return;
   Branch& branch = job.branches[index];
+  if (!job.search || job.beams || job.ended || !branch.may_guess) return;
   branch.guesses.settle(branch.tokens);
   const int64_t length = std::ssize(branch.tokens);
   const bool decodes = job.forked && branch.cache.length + 1 == length;

@@ -5,7 +5,6 @@
 
 #include "plait/backend/cpu/kernels/for_rows.h"
 #include "plait/backend/cpu/kernels/kernels.h"
-#include "plait/backend/cpu/kernels/matmul/integer_tile.h"
 #include "plait/backend/cpu/kernels/matmul/quantize.h"
 
 namespace plait::cpu::PLAIT_ISA {
@@ -89,18 +88,25 @@ void quantize_and_pack(const PackArgs& args) {
 /// Calls `use(input, weight)` for each weight of an output.
 template <class Use>
 void dequantize_output(const IntegerPanels& panels, int64_t output, int64_t inputs, const Use& use) {
-  const auto unpack = IntegerKernels::of(panels).unpack;
+  const auto read = visit_elements(panels, []<class Stored>(Stored) { return &Stored::read; });
   const int64_t half = output % kPanel / kLanes;
   const int64_t lane = output % kLanes;
   const float* const gains = panels.gains();
   const int32_t* const order = panels.order();
-  UnpackedChunk unpacked;
-  const auto& [bytes, scales, memory] = unpacked;
+  ChunkScales scales;
   for (int64_t index = 0; index < panels.chunks; ++index) {
-    unpack(panels, panels.chunk(output / kPanel, index), panels.groups_in(index), unpacked);
-    for (int64_t input = index * kChunk, k = 0; k < kChunk && input < inputs; ++input, ++k) {
+    std::byte* const chunk = panels.chunk(output / kPanel, index);
+    panels.expand_scales(chunk, panels.groups_in(index), scales);
+    const Words* const stored = panels.elements(chunk, panels.groups_in(index));
+    uint32_t step = 0;
+    for (int64_t input = index * kChunk, k = 0; k < kChunk && input < inputs; ++input, ++k, step >>= 8) {
+      if (k % 4 == 0) {
+        const int64_t within = k % panels.group;
+        const Words* group = stored + (k - within) * kPanel * panels.bits / 8 / int64_t{sizeof(Words)};
+        step = read(group, static_cast<int>(within / 2 + half), panels.code_book)[lane];
+      }
       const int64_t block = k * panels.chunk_scales / kChunk;
-      const int level = static_cast<int>(bytes[k / 4 * 2 + half][lane] >> k % 4 * 8 & 0xFF) - panels.offset;
+      const int level = static_cast<int>(step & 0xFF) - panels.offset;
       float weight = scales.scales[block][half][lane] * static_cast<float>(level);
       if (panels.format.shift != Shift::none) weight += scales.minima[block][half][lane];
       use(order != nullptr ? order[input] : input, gains != nullptr ? weight * gains[input] : weight);
