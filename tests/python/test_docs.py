@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -94,11 +95,10 @@ def test_the_table_of_families_is_the_registry():
     assert sorted(listed) == _native.system_info()["families"]
 
 
-def test_the_charts_and_their_table_are_those_of_the_stored_run(monkeypatch):
+@pytest.mark.parametrize("strand", ["speed", "quantised"])
+def test_the_charts_and_their_tables_are_those_of_the_stored_run(monkeypatch, strand):
     monkeypatch.syspath_prepend(ROOT)
-    from bench.quantised.report import published
-
-    files = published()
+    files = import_module(f"bench.{strand}.report").published()
     assert files == {path: path.read_text() for path in files}
 
 
