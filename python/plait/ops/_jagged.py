@@ -33,7 +33,7 @@ def jagged_to_padded_dense(
     if not is_unwatched(values, *offsets):
         return _to_dense(arguments)[0]
     launch(name, arguments := arguments | _allocate_dense(arguments))
-    return arguments["dense"]  # type: ignore[no-any-return]
+    return arguments["dense"]
 
 
 def dense_to_jagged(

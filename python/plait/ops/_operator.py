@@ -40,7 +40,7 @@ def _device_type(tensor: object) -> str:
 
 def is_recording() -> bool:
     """Whether PyTorch is making a graph, in which only registered operators appear."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing()  # type: ignore[attr-defined, no-any-return]
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
 def is_unwatched(*tensors: Tensor | None) -> bool:

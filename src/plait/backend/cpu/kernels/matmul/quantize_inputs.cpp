@@ -52,8 +52,8 @@ void quantize_groups(const IntegerPanels& panels, const GroupColumns<kGroup>& x,
   });
   const Floats sum = convert<Floats>(as<Ints>(levels[0] + levels[1])) * scale;
   for (Words& half : levels) half *= static_cast<uint32_t>(kByteDotBias - panels.offset);
-  const Words start =
-      is_wide ? WideSums::start_from(levels[0], levels[1]) : NarrowSums::start_from(levels[0], levels[1]);
+  Words start = NarrowSums::start_from(levels[0], levels[1]);
+  if (is_wide) start = WideSums::start_from(levels[0], levels[1]);
   for (int64_t lane = 0; lane < count; ++lane) {
     unrolled<kGroup / 4>([&](int step) { out[lane].bytes[step] = steps[step][lane]; });
     out[lane].start = start[lane];
