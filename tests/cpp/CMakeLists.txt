@@ -49,7 +49,7 @@ list(TRANSFORM lower_floors PREPEND ${PROJECT_SOURCE_DIR}/src/plait/)
 add_executable(protocol_tests EXCLUDE_FROM_ALL ${protocol_tests} ${lower_floors} comm/generic_backend.cpp)
 set_target_properties(protocol_tests PROPERTIES UNITY_BUILD OFF)
 target_include_directories(protocol_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_compile_definitions(protocol_tests PRIVATE PLAIT_ISA=generic PLAIT_ISA_NAME="generic")
+target_compile_definitions(protocol_tests PRIVATE PLAIT_ISA=generic PLAIT_BASE_ISA=generic PLAIT_ISA_NAME="generic")
 target_link_libraries(protocol_tests PRIVATE plait_comm GTest::gtest_main ${CMAKE_DL_LIBS})
 target_link_options(protocol_tests PRIVATE ${count_allocations})
 

@@ -26,6 +26,7 @@ add_library(plait_comm OBJECT
   collective/collectives.cpp
   collective/executor.cpp
   collective/fused_all_reduce.cpp
+  collective/kernel_copy.cpp
   collective/one_exchange.cpp
   collective/rounds.cpp
   collective/sequencer.cpp

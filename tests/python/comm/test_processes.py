@@ -250,15 +250,20 @@ assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, struct.pack("HP", len(rul
 """
 
 
-@pytest.mark.parametrize("forbidden_on", [[], [0], [0, 1]])
-def test_large_copies_arrive_whether_or_not_the_kernel_may_make_them(forbidden_on):
-    program = f"""
-import os
-if int(os.environ["PLAIT_RANK"]) in {forbidden_on}: exec({FORBID_KERNEL_COPIES!r})
-{PRELUDE}
+HIDE_MEMORY = "import ctypes; ctypes.CDLL(None).prctl(4, 0); os.getuid() or os.setuid(65534)"
+
+
+@pytest.mark.parametrize(
+    ("restricted", "from_turn", "how"),
+    [([], 0, ""), ([0], 0, "forbid"), ([0, 1], 0, "forbid"), ([0], 1, "forbid"), ([1], 1, "forbid"), ([0], 1, "hide")],
+)
+def test_large_copies_arrive_whether_or_not_the_kernel_may_make_them(restricted, from_turn, how):
+    program = f"""{PRELUDE}
 def of(rank, turn):
     return np.arange(300_002.0) * (rank + 1) + turn
 for turn in range(3):
+    if comm.rank in {restricted} and turn == {from_turn}:
+        exec({HIDE_MEMORY if how == "hide" else FORBID_KERNEL_COPIES!r})
     both = np.empty(600_004)
     comm.all_gather(both, of(comm.rank, turn))
     assert np.array_equal(both, np.concatenate([of(0, turn), of(1, turn)]))
@@ -271,25 +276,9 @@ for turn in range(3):
         assert [output_of(process) for process in processes] == ["", ""]
 
 
-@pytest.mark.parametrize("change", ["forbid", "forbid, but switched off", "hide"])
-def test_a_process_that_restricts_itself_later(change):
-    program = f"""{PRELUDE}
-import ctypes
-libc, places = ctypes.CDLL(None), np.empty((2, 2), np.int64)
-comm.all_gather(places, np.array([os.getpid(), x.ctypes.data]))
-peer, address = places[1 - comm.rank].tolist()
-vectors = [(ctypes.c_size_t * 2)(start, 8) for start in (x.ctypes.data, address)]
-print(libc.process_vm_readv(peer, vectors[0], ctypes.c_long(1), vectors[1], ctypes.c_long(1), ctypes.c_long(0)) == 8)
-for turn in range(3):
-    if turn == 2:
-        exec({FORBID_KERNEL_COPIES if "forbid" in change else "libc.prctl(4, 0); os.getuid() or os.setuid(65534)"!r})
-    try:
-        comm.broadcast(x, root=0)
-    except plait.comm.CommError as error:
-        print(error)
-"""
-    with python_ranks(2, program, PLAIT_COMM_KERNEL_COPY="0" if "off" in change else "") as processes:
-        is_allowed, *errors = output_of(processes[1]).splitlines()
-    # The failure also shows that the kernel makes these copies where it may.
-    assert len(errors) == (change == "forbid" and is_allowed == "True")
-    assert all("set PLAIT_COMM_KERNEL_COPY=0" in error for error in errors)
+@pytest.mark.parametrize("setting", ["", "0"])
+def test_the_kernel_makes_large_copies_unless_told_not_to(setting):
+    kill_on_a_kernel_copy = FORBID_KERNEL_COPIES.replace("0x50001", "0x80000000")
+    program = f"{PRELUDE}\nexec({kill_on_a_kernel_copy!r})\ncomm.broadcast(np.ones(300_000), root=0)"
+    with python_ranks(2, program, PLAIT_COMM_KERNEL_COPY=setting) as processes:
+        assert processes[1].wait(60) == (0 if setting else -signal.SIGSYS)

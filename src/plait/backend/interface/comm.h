@@ -5,9 +5,11 @@
 
 namespace plait {
 
-/// The arithmetic of collectives, which runs on the calling thread.
+/// The arithmetic and copies of collectives, which run on the calling thread.
 struct CommRoutines {
   Kernel<void(const CombineArgs&)> combine{"combine", Device::cpu};
+  /// Writes to memory, past the caches, where the CPU can.
+  Kernel<void(std::span<std::byte> to, const std::byte* from)> copy_non_temporal{"copy_non_temporal", Device::cpu};
 };
 
 }  // namespace plait

@@ -104,6 +104,14 @@ bool AlgorithmSelector::uses_fused_all_reduce(const Signature& call) const {
   return one_host_ && call.operation == Operation::all_reduce && !settings_.named[static_cast<size_t>(call.operation)];
 }
 
+bool AlgorithmSelector::may_use_kernel_copy(const Signature& call) const {
+  const Traits& kind = traits(call.operation);
+  if (!one_host_ || call.count == 0 || kind.reduces || settings_.named[static_cast<size_t>(call.operation)])
+    return false;
+  // Staging is the better way to serve several readers of the same bytes.
+  return ranks_ == 2 || (call.operation != Operation::broadcast && call.operation != Operation::all_gather);
+}
+
 Algorithm AlgorithmSelector::algorithm(const Signature& call) const {
   if (const auto named = settings_.named[static_cast<size_t>(call.operation)]) {
     return has_two_levels(*named) && !even_ ? Algorithm::nhr : *named;

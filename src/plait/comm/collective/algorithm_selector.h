@@ -38,6 +38,7 @@ class AlgorithmSelector {
   bool uses_one_exchange(const Signature& call) const;
   /// Whether a call that does not use OneExchange runs as a FusedAllReduce.
   bool uses_fused_all_reduce(const Signature& call) const;
+  bool may_use_kernel_copy(const Signature& call) const;
   Algorithm algorithm(const Signature& call) const;
 
   /// The most of each slice that one pass through a schedule moves.

@@ -1,16 +1,6 @@
 #include "plait/comm/collective/channels.h"
 
-#include <system_error>
-
-#include "plait/comm/collective/element_ops.h"
-
 namespace plait::comm {
-namespace {
-
-/// From this size, one copy by the kernel is quicker than two through staging memory.
-constexpr int64_t kMinKernelCopyBytes = 64 * kKiB;
-
-}  // namespace
 
 CollectiveChannels::CollectiveChannels(Group& group, Watchdog& watchdog, const CallContext& context)
     : group_(group), watchdog_(watchdog), context_(context), peers_(group.size()) {
@@ -46,24 +36,12 @@ void CollectiveChannels::send_zero_copy(int peer, const Address& address) {
   peers_[peer].last_zero_copy = peers_[peer].sent;
 }
 
-bool CollectiveChannels::try_send_ordinary(int peer, std::span<const std::byte> bytes) {
-  if (std::ssize(bytes) < kMinKernelCopyBytes || !group_.is_local(peer) ||
-      !group_.peer_queue(group_.rank(), peer).reads_ordinary.load(std::memory_order_relaxed) ||
-      !ProcessMemory::is_own_readable()) {
-    return false;
-  }
-  post(peer, {}, bytes.data());
-  peers_[peer].last_zero_copy = peers_[peer].sent;
-  return true;
-}
-
 // Every message counts against a send buffer, even a zero-copy one, so a PeerQueue never has more unread messages than
 // there are send buffers.
-void CollectiveChannels::post(int peer, const Address& address, const std::byte* ordinary) {
+void CollectiveChannels::post(int peer, const Address& address) {
   const int64_t number = ++peers_[peer].sent;
   PeerQueue::MessageSlot& slot = group_.peer_queue(group_.rank(), peer).slots[number % kSendBuffers];
   slot.address = address;
-  slot.ordinary = ordinary;
   slot.number.store(number, std::memory_order_release);
   group_.control_block(peer).event.notify();
   sent_from_buffer_[send_buffer_].push_back({peer, number});
@@ -84,25 +62,7 @@ const std::byte* CollectiveChannels::receive(int peer) {
   const int64_t number = ++channel.received;
   const PeerQueue::MessageSlot& slot = group_.peer_queue(peer, group_.rank()).slots[number % kSendBuffers];
   watchdog_.await(context_, peer, [&] { return slot.number.load(std::memory_order_acquire) == number; });
-  channel.received_ordinary = slot.ordinary != nullptr;
-  return channel.received_ordinary ? slot.ordinary : group_.resolve(peer, slot.address);
-}
-
-void CollectiveChannels::copy_received(int peer, std::span<std::byte> to, const std::byte* part) {
-  PeerChannel& channel = peers_[peer];
-  if (!channel.received_ordinary) {
-    if (std::ssize(to) >= kMinKernelCopyBytes && group_.is_local(peer) &&
-        !std::exchange(channel.has_tried_reading, true))
-      group_.peer_queue(peer, group_.rank()).reads_ordinary = group_.control_block(peer).memory.is_readable();
-    return copy(to, part);
-  }
-  const int error = group_.control_block(peer).memory.read(to, part);
-  watchdog_.check(context_);  // A rank that has failed may have gone on to change that memory.
-  if (error == 0) return;
-  watchdog_.fail(context_, error == ESRCH
-                               ? describe_death(peer)
-                               : concat("rank ", group_.rank(), " cannot read the array of rank ", peer, ": ",
-                                        std::generic_category().message(error), "; set PLAIT_COMM_KERNEL_COPY=0"));
+  return group_.resolve(peer, slot.address);
 }
 
 void CollectiveChannels::release(int peer) {

@@ -18,17 +18,12 @@ class CollectiveChannels {
   void send(int peer, std::span<std::byte> staged);
   /// Lets a neighbour read from a shared array. The bytes must not change until the neighbour has read them.
   void send_zero_copy(int peer, const Address& address);
-  /// The same for ordinary memory, if the peer is a neighbour that may read it and the message is worth a system call.
-  /// Returns whether it was sent. The peer must take it with `copy_received`.
-  bool try_send_ordinary(int peer, std::span<const std::byte> bytes);
 
   /// Starts a step's receives, for which `expect` then makes room.
   void clear_receive_buffer() { receive_buffer_used_ = 0; }
   void expect(int remote_peer, int64_t bytes);
   /// Waits for a message, which is valid until it is released.
   const std::byte* receive(int peer);
-  /// Copies part of the last message received from `peer`.
-  void copy_received(int peer, std::span<std::byte> to, const std::byte* part);
   void release(int peer);
 
   /// Waits until zero-copy messages have been read and network transfers have ended. Neighbours may still be reading
@@ -40,8 +35,6 @@ class CollectiveChannels {
     int64_t sent = 0;
     int64_t received = 0;
     int64_t last_zero_copy = 0;
-    bool received_ordinary = false;
-    bool has_tried_reading = false;
     std::array<std::shared_ptr<Transfer>, kSendBuffers> outgoing;
     std::shared_ptr<Transfer> incoming;
   };
@@ -52,7 +45,7 @@ class CollectiveChannels {
     int64_t number;
   };
 
-  void post(int peer, const Address& address, const std::byte* ordinary = nullptr);
+  void post(int peer, const Address& address);
   void await_read(int peer, int64_t number);
 
   Group& group_;

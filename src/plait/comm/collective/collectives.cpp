@@ -8,6 +8,7 @@ Collectives::Collectives(Group& group, Watchdog& watchdog)
       rounds_(group, watchdog),
       one_exchange_(group, watchdog, rounds_),
       fused_all_reduce_(group, watchdog, rounds_),
+      kernel_copy_(group, watchdog, rounds_),
       executor_(group, watchdog, rounds_.context()),
       counts_out_(group.size()),
       counts_in_(group.size()),
@@ -60,8 +61,9 @@ void Collectives::perform(const CallLayout& layout, const Signature& published, 
   const bool moves_data = signature.count != 0;
   if (moves_data && group_.selector().uses_one_exchange(signature)) return one_exchange_.run(layout, published);
   if (moves_data && group_.selector().uses_fused_all_reduce(signature)) return fused_all_reduce_.run(layout);
+  kernel_copy_.publish_input(layout);
   rounds_.begin(published);
-  if (moves_data)
+  if (moves_data && !kernel_copy_.try_run(layout))
     executor_.run(schedule(signature), layout, scratch != nullptr ? scratch : group_.staging_buffer(kScratchBuffer));
   rounds_.finish();
 }

@@ -5,6 +5,7 @@
 
 #include "plait/comm/collective/executor.h"
 #include "plait/comm/collective/fused_all_reduce.h"
+#include "plait/comm/collective/kernel_copy.h"
 #include "plait/comm/collective/one_exchange.h"
 
 namespace plait::comm {
@@ -45,6 +46,7 @@ class Collectives {
   Rounds rounds_;
   OneExchange one_exchange_;
   FusedAllReduce fused_all_reduce_;
+  KernelCopy kernel_copy_;
   Executor executor_;
   std::map<std::tuple<Algorithm, Operation, int>, Schedule> schedules_;
   std::vector<int64_t> counts_out_;

@@ -49,6 +49,7 @@ class Executor::Pass {
   int64_t scratch_stride;
   Address shared_input;
   Address shared_output;
+  int64_t copied_bytes;  // The longest slice, or 0 if the call reduces.
   int64_t start = 0;
 };
 
@@ -62,7 +63,8 @@ void Executor::run(const Schedule& schedule, const CallLayout& layout, std::byte
             .scratch = scratch,
             .scratch_stride = selector.scratch_bytes(layout.signature().operation, layout.longest_slice(ranks)) / ranks,
             .shared_input = heap_.find(layout.input()),
-            .shared_output = heap_.find(layout.output())};
+            .shared_output = heap_.find(layout.output()),
+            .copied_bytes = traits(layout.signature().operation).reduces ? 0 : layout.longest_slice(schedule.slices())};
   // Both ends skip empty messages, so a rank whose slices are all short can stop early.
   for (const int64_t end = layout.longest_slice(pass.slices); pass.start < end; pass.start += pass.chunk) {
     for (const ScheduleStep& step : schedule.steps()) {
@@ -90,17 +92,10 @@ void Executor::send(const Pass& pass, std::span<const Message> sends) {
     const std::span<std::byte> staged(buffer, pass.size(message, &MessagePiece::from));
     if (staged.empty()) continue;
     const Address shared = pass.zero_copy_address(message);
-    // Staging is the better way to serve several readers, and a reduction cannot read through the kernel.
-    const bool has_one_copier = message.peers.size() == 1 && !traits(pass.layout.signature().operation).reduces;
-    const MessagePiece& first = message.pieces.front();
-    if (!shared && has_one_copier && message.allows_zero_copy(pass.layout.in_place()) &&
-        channels_.try_send_ordinary(message.peers.front(), pass.bytes(first.from, first.slice))) {
-      continue;
-    }
     if (!shared || !std::ranges::all_of(message.peers, [&](int peer) { return group_.is_local(peer); })) {
       for (const MessagePiece& piece : message.pieces) {
         const std::span<std::byte> bytes = pass.bytes(piece.from, piece.slice);
-        copy({buffer, bytes.size()}, bytes.data());
+        copy({buffer, bytes.size()}, bytes.data(), pass.copied_bytes >= kMinNonTemporalStagingBytes);
         buffer += round_up(std::ssize(bytes), kCacheLine);
       }
       for (const int peer : message.peers) channels_.send(peer, staged);
@@ -126,7 +121,7 @@ void Executor::receive(const Pass& pass, const Message& message) {
     if (sources_.size() > 1) {
       combine(to, sources_, pass.layout.signature(), piece.completes ? group_.size() : 1);
     } else if (!piece.redundant) {
-      own == 0 ? copy(to, sources_.front()) : channels_.copy_received(message.peers.front(), to, sources_.front());
+      copy(to, sources_.front(), pass.copied_bytes >= kMinNonTemporalOutputBytes);
     }
     stride = round_up(std::ssize(to), kCacheLine);
   }

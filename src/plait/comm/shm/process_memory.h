@@ -13,17 +13,13 @@ class ProcessMemory {
   /// Makes this object stand for the calling process.
   void publish();
 
-  /// Whether the calling process still lets others read it. One that has changed its user does not.
-  static bool is_own_readable();
-  /// False if PLAIT_COMM_KERNEL_COPY is 0.
-  bool is_readable() const;
-  /// `source` is an address in that process. Returns 0, or the error's number.
-  int read(std::span<std::byte> out, const std::byte* source) const;
+  /// Has the kernel copy from the address `source` in another process to this one. Returns whether it did, which it
+  /// never does if either process has set PLAIT_COMM_KERNEL_COPY to 0.
+  bool read(const ProcessMemory& from, std::span<std::byte> out, const std::byte* source) const;
 
  private:
   int process_;
   uint64_t pid_namespace_;  // In another one, `process_` would name some other process.
-  const std::byte* own_address_;
 };
 
 }  // namespace plait::comm

@@ -24,6 +24,8 @@ struct alignas(kFalseSharingBytes) RoundHeader {
   std::array<std::byte, 16> tiny;
   /// Where peers write the result of a fused all-reduce. If this is empty, they overwrite the staged input.
   alignas(kCacheLine) Address output_address;
+  /// Whether this rank sends large blocks from ordinary memory.
+  bool wants_kernel_copy;
   alignas(kCacheLine) std::array<std::byte, AlgorithmSelector::kMaxOneExchangeBytes> small;
 };
 
@@ -38,7 +40,6 @@ struct PeerQueue {
   struct alignas(kCacheLine) MessageSlot {
     std::atomic<int64_t> number;
     Address address;
-    const std::byte* ordinary;  // Unless it is null, the message is here in the sender's own memory instead.
   };
 
   static constexpr int kFrames = 4;
@@ -47,8 +48,8 @@ struct PeerQueue {
   // Collectives.
   std::array<MessageSlot, kSendBuffers> slots;
   alignas(kFalseSharingBytes) std::atomic<int64_t> messages_read;
-  /// Set by the neighbour, once it has found that it may read this rank's ordinary memory.
-  alignas(kFalseSharingBytes) std::atomic<bool> reads_ordinary;
+  /// Where the neighbour's block of a kernel copy lies, in this rank's own memory. The round's header publishes it.
+  alignas(kFalseSharingBytes) const std::byte* ordinary_block;
 
   // Sends and receives.
   alignas(kFalseSharingBytes) std::atomic<int64_t> frames_written;
@@ -68,6 +69,7 @@ struct RankControlBlock {
   // The last round that the owner has finished, and the last whose zero-copy inputs it has read.
   alignas(kFalseSharingBytes) std::atomic<int64_t> finished;
   alignas(kFalseSharingBytes) std::atomic<int64_t> has_read;
+  bool kernel_copy_failed;
   /// How many of FusedAllReduce's barriers the owner has reached.
   alignas(kFalseSharingBytes) std::atomic<int64_t> local_barriers;
   /// On a host's first rank: the last round whose signature all hosts agree on.

@@ -15,6 +15,17 @@ void copy(void* destination, const void* source, int64_t bytes) {
   });
 }
 
+void copy_non_temporal(std::span<std::byte> to, const std::byte* from) {
+  const int64_t size = std::ssize(to);
+  int64_t at = std::min<int64_t>(size, -reinterpret_cast<uintptr_t>(to.data()) % kCacheLine);
+  std::memcpy(to.data(), from, at);
+  for (; at + kCacheLine <= size; at += kCacheLine) {
+    for (int64_t i = at; i < at + kCacheLine; i += sizeof(Words)) store_non_temporal(&to[i], load<Words>(from + i));
+  }
+  std::memcpy(to.data() + at, from + at, size - at);
+  fence_non_temporal();
+}
+
 void widen(const TensorView& source, const TensorView& out) {
   const int64_t width = source.shape[1];
   for_rows(source.shape[0], width, [&](int64_t row) {

@@ -5,24 +5,12 @@
 
 #include "plait/backend/backend.h"
 
-namespace plait::cpu::PLAIT_ISA {
-
-// matmul/packing.cpp
-int64_t packed_bytes(const PackedMatrix& matrix);
-void pack(const PackArgs& args);
-void embed(const EmbedArgs& args);
-
-// matmul/integer_packing.cpp
-void pack_quantized(const PackQuantizedArgs& args);
-
-// matmul/packed_matmul.cpp
-void matmul(const MatmulArgs& args);
-
-// matmul/low_rank.cpp
-void low_rank(const LowRankArgs& args);
+// A path that only adds byte products to another, its base, runs the base's builds of these. Any other is its own base.
+namespace plait::cpu::PLAIT_BASE_ISA {
 
 // copy.cpp
 void copy(void* destination, const void* source, int64_t bytes);
+void copy_non_temporal(std::span<std::byte> to, const std::byte* from);
 void widen(const TensorView& source, const TensorView& out);
 void gather(const GatherArgs& args);
 
@@ -99,6 +87,26 @@ void update_rows(const UpdateRowsArgs& args);
 // tables/cumsum.cpp
 bool running_sums(const TensorView& x, const TensorView& out);
 
+}  // namespace plait::cpu::PLAIT_BASE_ISA
+
+namespace plait::cpu::PLAIT_ISA {
+
+using namespace PLAIT_BASE_ISA;  // NOLINT(google-build-using-namespace)
+
+// matmul/packing.cpp
+int64_t packed_bytes(const PackedMatrix& matrix);
+void pack(const PackArgs& args);
+void embed(const EmbedArgs& args);
+
+// matmul/integer_packing.cpp
+void pack_quantized(const PackQuantizedArgs& args);
+
+// matmul/packed_matmul.cpp
+void matmul(const MatmulArgs& args);
+
+// matmul/low_rank.cpp
+void low_rank(const LowRankArgs& args);
+
 // machine_limits.cpp
 double measure_read_bandwidth();
 double measure_peak_rate(DType dtype);
@@ -158,6 +166,7 @@ constexpr void provide_ops(OpsKernels& table) {
 
 constexpr void provide_host_routines(HostBackend& table) {
   table.combine = combine;
+  table.copy_non_temporal = copy_non_temporal;
   table.quantize_token = quantize_token;
   table.sum_rows = sum_rows;
   table.sum_bags = sum_bags;

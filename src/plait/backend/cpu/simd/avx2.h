@@ -11,6 +11,9 @@ namespace plait::cpu::PLAIT_ISA {
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 inline Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+inline void store_non_temporal(void* aligned, Words x) {
+  _mm256_stream_si256(static_cast<__m256i*>(aligned), as<__m256i>(x));
+}
 inline bool any(Ints mask) { return _mm256_movemask_ps(as<__m256>(mask)) != 0; }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats from_f16(Halves halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }

@@ -14,6 +14,9 @@ constexpr __mmask16 kAllLanes = 0xFFFF;
 inline Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
 inline Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAllLanes, a, b); }
 inline Floats sqrt(Floats x) { return _mm512_maskz_sqrt_ps(kAllLanes, x); }
+inline void store_non_temporal(void* aligned, Words x) {
+  _mm512_stream_si512(static_cast<__m512i*>(aligned), as<__m512i>(x));
+}
 inline bool any(Ints mask) { return _mm512_movepi32_mask(as<__m512i>(mask)) != 0; }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats from_f16(Halves halves) { return _mm512_maskz_cvtph_ps(kAllLanes, as<__m256i>(halves)); }

@@ -11,6 +11,7 @@ namespace plait::cpu::PLAIT_ISA {
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats sqrt(Floats x) { return vsqrtq_f32(x); }
+inline void store_non_temporal(void* aligned, Words x) { *static_cast<Words*>(aligned) = x; }
 inline bool any(Ints mask) { return vmaxvq_u32(as<uint32x4_t>(mask)) != 0; }
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Floats from_f16(Halves halves) { return vcvt_f32_f16(as<float16x4_t>(halves)); }

@@ -19,6 +19,9 @@ inline Halves upper_halves(Words words) { return convert<Halves>(words >> 16); }
 inline Bytes lowest_bytes(Words words) { return convert<Bytes>(words); }
 inline Floats from_bytes(const int8_t* bytes) { return convert<Floats>(Ints{bytes[0], bytes[1], bytes[2], bytes[3]}); }
 
+inline void store_non_temporal(void* aligned, Words x) {
+  _mm_stream_si128(static_cast<__m128i*>(aligned), as<__m128i>(x));
+}
 inline bool any(Ints mask) {
   const auto halves = as<std::array<uint64_t, 2>>(mask);
   return (halves[0] | halves[1]) != 0;

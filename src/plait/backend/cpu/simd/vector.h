@@ -11,6 +11,7 @@
 //   upper_halves(words)         the upper 16 bits of each lane
 //   lowest_bytes(words)         the lowest 8 bits of each lane
 //   from_bytes(address)         a signed byte for each lane, as floats
+//   store_non_temporal(to, x)   on x86, to memory and past the caches; `fence_non_temporal` must follow
 //   load_first, store_first     of fewer lanes than a vector has; only AVX-512 has its own
 //   multiply_byte_pairs(u, s)   u₀s₀ + u₁s₁ for each two bytes; may saturate beyond 16 bits
 //   look_up_bytes(table, codes) for each byte below 16, that entry of a table that is repeated every 16 bytes
@@ -50,6 +51,13 @@ template <class Vector = Floats>
 template <class Vector>
 [[gnu::always_inline]] inline void store(void* destination, Vector vector) {
   std::memcpy(destination, &vector, sizeof vector);
+}
+
+/// Orders non-temporal stores before later ones, such as the one that tells another core of them.
+inline void fence_non_temporal() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
 }
 
 #ifndef __AVX512F__
