@@ -31,15 +31,18 @@ inline Interval covering(Interval positions, int64_t size) {
 inline Interval pages_of_span(int64_t span) { return {span * kSpanPages, (span + 1) * kSpanPages}; }
 inline Interval keys_of(Interval pages) { return {pages.begin * kPageTokens, pages.end * kPageTokens}; }
 
-/// scores[row][key] = x[row]·keys[key] for one page, whose panels have `blocks` blocks each.
+/// scores[row][key] = x[row]·keys[key] for one page of keys with `width` channels. Past the first `seen` keys, a score
+/// may be 0 instead.
 template <class Format>
-void score_page(const typename Format::InputBlock* x, int64_t rows, const typename Format::Block* keys, int64_t blocks,
-                float* scores, const void* upcoming) {
+void score_page(const typename Format::InputBlock* x, int64_t rows, const typename Format::Block* keys, int64_t width,
+                float* scores, const void* upcoming, int64_t seen = kPageTokens) {
+  const int64_t blocks = ceil_div(width, kBlock);
   for (int64_t panel = 0; panel < kPageTokens / kPanel; ++panel) {
     multiply<Format>({.x = x,
                       .rows = rows,
                       .weights = keys + panel * blocks,
-                      .blocks = blocks,
+                      .blocks = panel * kPanel < seen ? blocks : 0,
+                      .padding = blocks * kBlock - width,
                       .sums = scores + panel * kPanel,
                       .sums_stride = kSpanTokens,
                       .upcoming = static_cast<const char*>(upcoming) + panel * blocks * sizeof *keys});
@@ -99,6 +102,7 @@ class AttentionKernel {
   AttentionKernel(const typename Head::Args& args, const ScoreRules& rules, int64_t key_width, int64_t value_width)
       : args_(args),
         rules_(rules),
+        key_width_(key_width),
         key_blocks_(ceil_div(key_width, kBlock)),
         width_(round_up(value_width, kPanel)),
         stride_(SoftmaxAccumulator::floats_needed(width_)) {}
@@ -173,6 +177,9 @@ class AttentionKernel {
     for (int64_t span = task.spans.begin; span < task.spans.end; ++span) {
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const Interval rows = tile_rows(tile);
+        if constexpr (requires { head.prefetch_results(rows); }) {
+          if (span + 1 == task.spans.end) head.prefetch_results(rows);
+        }
         if (!attend_span(head, loader, rows, queries(rows), span, memory.part)) continue;
         for (int64_t i = 0; i < rows.size(); ++i) total(rows.begin + i).fold(accumulator(memory.part, i));
       }
@@ -211,7 +218,8 @@ class AttentionKernel {
   /// Writes one accumulator for each row to `part`. Returns false, and writes nothing, if no row sees any of the span.
   bool attend_span(const Head& head, auto& loader, Interval rows, const InputBlock* queries, int64_t span,
                    float* part) const {
-    const Interval visible = covering(head.visible_keys(rows), kPageTokens);
+    const Interval visible_keys = head.visible_keys(rows);
+    const Interval visible = covering(visible_keys, kPageTokens);
     const Interval pages = head.trim_pages(rows, overlap(visible, pages_of_span(span)));
     if (pages.empty()) return false;
     alignas(kCacheLine) std::array<float, kTileRows * kSpanTokens> scores;
@@ -220,8 +228,8 @@ class AttentionKernel {
     for (int64_t page = pages.begin; page < pages.end; ++page) {
       const auto* keys = loader.keys(page);
       const void* upcoming = page + 1 < pages.end ? loader.stored_keys(page + 1) : loader.stored_values(pages.begin);
-      score_page<Format>(queries, rows.size(), keys, key_blocks_, &scores[(page - pages.begin) * kPageTokens],
-                         upcoming);
+      score_page<Format>(queries, rows.size(), keys, key_width_, &scores[(page - pages.begin) * kPageTokens], upcoming,
+                         visible_keys.end - page * kPageTokens);
     }
 
     for (int64_t i = 0; i < rows.size(); ++i) {
@@ -282,6 +290,7 @@ class AttentionKernel {
 
   const typename Head::Args& args_;
   const ScoreRules& rules_;
+  int64_t key_width_;
   int64_t key_blocks_;
   int64_t width_;   // A value's channels, padded to whole panels.
   int64_t stride_;  // The floats from one accumulator to the next.

@@ -226,8 +226,7 @@ class AttentionBackward {
       prepare_tile<Format>(inputs.data(), rows, rows_of(tensor, head, queries));
       for (int64_t page = pages.begin; page < pages.end; ++page) {
         const Block* own = panels + (page - first_page_) * width / kPanel;
-        score_page<Format>(inputs.data(), rows, own, width / kBlock, &scores[0][(page - pages.begin) * kPageTokens],
-                           own);
+        score_page<Format>(inputs.data(), rows, own, width, &scores[0][(page - pages.begin) * kPageTokens], own);
       }
     };
     score(call_.q, keys_, key_width_, weights);

@@ -148,6 +148,15 @@ class StridedHead {
     return score == -kInfinity ? 0 : 1;
   }
 
+  /// One head's results lie far apart, where the CPU's own prefetching does not follow.
+  void prefetch_results(Interval rows) const {
+    const int64_t bytes = call_.out.width() * bit_width(call_.out.dtype) / 8;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const std::byte* out = call_.out.address(batch_, place(row), head(row));
+      for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch_line(out + i);
+    }
+  }
+
   void write(int64_t row, const SoftmaxAccumulator& total) const {
     if (args_.hstu != nullptr) total.set_normalized(0);
     const StridedRow out = row_of(call_.out, batch_, place(row), head(row));

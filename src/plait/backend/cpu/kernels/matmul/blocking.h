@@ -25,7 +25,7 @@ struct Blocking {
   // For a single tile of rows, which reads the weights as a few sequential streams:
 
   /// How many bytes ahead each stream is prefetched.
-  int64_t stream_ahead = 2 * kKiB;
+  int64_t stream_ahead = kKiB;
   /// The bytes of weights in a task. Prefetching restarts with each task, which favours long tasks; but other threads
   /// can take over a slow thread's work only if there are enough tasks.
   int64_t stream_task_bytes = kMiB;
@@ -37,7 +37,7 @@ struct Blocking {
 /// setting for a single tile, and the two cases are tuned separately.
 constexpr auto kBlockings = std::to_array<Blocking>({
     {},
-    {.band_rows = 36, .stream_ahead = kKiB},
+    {.band_rows = 36, .stream_ahead = 2 * kKiB},
     {.band_rows = 96, .stream_ahead = 4 * kKiB},
     {.band_rows = 144, .stream_task_bytes = 256 * kKiB},
     {.band_bytes = 128 * kKiB, .stream_task_bytes = 8 * kMiB},

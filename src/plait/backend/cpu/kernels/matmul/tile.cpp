@@ -37,15 +37,17 @@ class Microkernel {
       for_each_sum([&](int row, int vector) { sums[row][vector] = Floats{}; });
     }
     const InputBlock* x = tile.x;
-    for (const Block* block = tile.weights; block != tile.weights + tile.blocks; ++block, x += kRows) {
-      add_block(sums, x, block);
+    const Block* const end = tile.weights + tile.blocks;
+    const auto last_steps = static_cast<int>(Format::kSteps - tile.padding * Format::kSteps / kBlock);
+    for (const Block* block = tile.weights; block != end; ++block, x += kRows) {
+      add_block(sums, x, block, block + 1 == end ? last_steps : Format::kSteps);
     }
     for_each_sum([&](int row, int vector) { store(stored + row * stride + vector * kLanes, sums[row][vector]); });
   }
 
-  void add_block(Accumulators& sums, const InputBlock* x, const Block* block) {
+  void add_block(Accumulators& sums, const InputBlock* x, const Block* block, int steps) {
     const char* next_inputs = reinterpret_cast<const char*>(x + 2 * kRows);
-    for (int first = 0; first < Format::kSteps; first += kStepsPerLine) {
+    for (int first = 0; first < steps; first += kStepsPerLine) {
       prefetch_ahead();
       if (kRows > 6) __builtin_prefetch(next_inputs + first * (kRows * sizeof(InputBlock) / Format::kSteps));
       unrolled<kStepsPerLine * kPanels>([&](int i) {

@@ -14,6 +14,7 @@ struct Tile {
   int64_t rows;
   const typename Format::Block* weights;  // [panels][blocks]
   int64_t blocks;
+  int64_t padding = 0;  // The inputs at the end of the last block that are zeros, and may be skipped.
   int64_t panels = 1;
   int64_t panel_stride = 0;  // In blocks.
   float* sums;               // [rows][panels * kPanel]
