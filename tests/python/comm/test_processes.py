@@ -260,14 +260,14 @@ HIDE_MEMORY = "import ctypes; ctypes.CDLL(None).prctl(4, 0); os.getuid() or os.s
 def test_large_copies_arrive_whether_or_not_the_kernel_may_make_them(restricted, from_turn, how):
     program = f"""{PRELUDE}
 def of(rank, turn):
-    return np.arange(300_002.0) * (rank + 1) + turn
+    return np.arange(100_002.0) * (rank + 1) + turn
 for turn in range(3):
     if comm.rank in {restricted} and turn == {from_turn}:
         exec({HIDE_MEMORY if how == "hide" else FORBID_KERNEL_COPIES!r})
-    both = np.empty(600_004)
+    both = np.empty(200_004)
     comm.all_gather(both, of(comm.rank, turn))
     assert np.array_equal(both, np.concatenate([of(0, turn), of(1, turn)]))
-    comm.all_to_all(halves := np.empty(300_002), of(comm.rank, turn))
+    comm.all_to_all(halves := np.empty(100_002), of(comm.rank, turn))
     assert np.array_equal(halves, np.concatenate([np.split(of(rank, turn), 2)[comm.rank] for rank in (0, 1)]))
     comm.broadcast(one := of(comm.rank, turn), root=turn % 2)
     assert np.array_equal(one, of(turn % 2, turn))
@@ -279,6 +279,30 @@ for turn in range(3):
 @pytest.mark.parametrize("setting", ["", "0"])
 def test_the_kernel_makes_large_copies_unless_told_not_to(setting):
     kill_on_a_kernel_copy = FORBID_KERNEL_COPIES.replace("0x50001", "0x80000000")
-    program = f"{PRELUDE}\nexec({kill_on_a_kernel_copy!r})\ncomm.broadcast(np.ones(300_000), root=0)"
+    program = f"{PRELUDE}\nexec({kill_on_a_kernel_copy!r})\ncomm.broadcast(np.ones(30_000), root=0)"
     with python_ranks(2, program, PLAIT_COMM_KERNEL_COPY=setting) as processes:
         assert processes[1].wait(60) == (0 if setting else -signal.SIGSYS)
+
+
+@pytest.mark.parametrize("block", [70_001, 2**20 + 3, 2**23 + 5])
+def test_unaligned_and_uneven_blocks_arrive_by_each_way_of_copying(block):
+    program = f"""{PRELUDE}
+def of(rank, size):
+    return np.random.default_rng(rank).integers(256, size=size + 1, dtype=np.uint8)[1:]
+def room(size):
+    return np.zeros(size + 3, np.uint8)[3:]
+counts = [[5, {block}, 0], [{block} + 1, 0, 7], [1, 2, 3]]
+theirs = [np.split(of(rank, sum(row)), np.cumsum(row))[comm.rank] for rank, row in enumerate(counts)]
+own = counts[comm.rank]
+out = room(sum(map(len, theirs)))
+comm.all_to_all(out, of(comm.rank, sum(own)), send_counts=own, recv_counts=[*map(len, theirs)])
+assert np.array_equal(out, np.concatenate(theirs))
+comm.gather(out := room(3 * {block}) if comm.rank == 1 else None, of(comm.rank, {block}), root=1)
+assert out is None or np.array_equal(out, np.concatenate([of(rank, {block}) for rank in range(3)]))
+comm.scatter(out := room({block}), of(2, 3 * {block}) if comm.rank == 2 else None, root=2)
+assert np.array_equal(out, np.split(of(2, 3 * {block}), 3)[comm.rank])
+comm.broadcast(out := of(comm.rank, {block}), root=1)
+assert np.array_equal(out, of(1, {block}))
+"""
+    with python_ranks(3, program) as processes:
+        assert [output_of(process) for process in processes] == [""] * 3

@@ -122,7 +122,7 @@ constexpr void provide_generate(GenerateKernels& table) {
   };
   table.low_rank = low_rank;
   table.embed = embed;
-  table.widen = widen;
+  table.widen = PLAIT_BASE_ISA::widen;  // The vector layer has one of its own.
   table.gather = gather;
   table.norm = norm;
   table.rope_table = rope_table;
