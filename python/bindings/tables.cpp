@@ -10,6 +10,7 @@
 
 #include "arguments.h"
 #include "plait/core/check.h"
+#include "plait/tables/gradient_norm.h"
 #include "plait/tables/settings.h"
 #include "plait/tables/sharding/rank_group.h"
 #include "waiting.h"
@@ -86,12 +87,12 @@ nb::dict tensors_in(const tables::Extras& extras) {
 }
 
 void load_tables(const std::filesystem::path& folder, const std::vector<HeldTable*>& given, std::optional<int64_t> step,
-                 const nb::callable& take_extras) {
+                 const nb::callable& take_extras, bool rows_only) {
   const auto hand_over = [&](const tables::Extras& extras) {
     const nb::gil_scoped_acquire held;
     take_extras(extras.note, tensors_in(extras));
   };
-  interruptibly([&] { tables::load(folder, tables_in(given), step, hand_over); });
+  interruptibly([&] { tables::load(folder, tables_in(given), step, hand_over, rows_only); });
 }
 
 /// Takes this rank's place at the start of a call that the other ranks make, so that they all raise its error.
@@ -130,17 +131,24 @@ void bind_tables(nb::module_& module) {
       .def_static(
           "load",
           [](const std::filesystem::path& folder, const Storage& storage, comm::Communicator* comm,
-             std::optional<int64_t> step, std::optional<std::string> name, std::optional<std::string_view> sharding) {
-            tables::LoadOptions options{step, std::move(name)};
+             std::optional<int64_t> step, std::optional<std::string> name, std::optional<std::string_view> sharding,
+             bool rows_only) {
+            tables::LoadOptions options{.step = step, .name = std::move(name), .rows_only = rows_only};
             if (sharding) options.sharding = tables::sharding_named(*sharding);
             return HeldTable(interruptibly([&] { return Table::load(folder, {storage, comm}, options); }));
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg(),
           nb::keep_alive<0, 3>())
       .def("step",
            [](HeldTable& self, float scale, int threads) { interruptibly([&] { self.held->step(scale, {threads}); }); })
       .def("sweep",
            [](HeldTable& self, int threads) { return interruptibly([&] { return self.held->sweep({threads}); }); })
+      .def("has_gradients",
+           [](const HeldTable& self) { return interruptibly([&] { return tables::has_gradients(*self.held); }); })
+      .def("squared_gradient_norm",
+           [](const HeldTable& self, int threads) {
+             return interruptibly([&] { return tables::squared_gradient_norm(*self.held, {threads}); });
+           })
       .def("zero_grad", unlocked(&Table::zero_grad))
       .def("clear", unlocked(&Table::clear))
       .def("size", unlocked(&Table::size))
@@ -185,7 +193,8 @@ void bind_tables(nb::module_& module) {
   });
   module.def("fail_table_call", fail_table_call);
   module.def("save_tables", save_tables);
-  module.def("load_tables", load_tables, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("load_tables", load_tables, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+             nb::arg("rows_only") = false);
 }
 
 }  // namespace plait::python

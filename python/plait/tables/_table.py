@@ -1,6 +1,7 @@
 """A table, and the storage that holds its rows."""
 
 import json
+import math
 import os
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, NoReturn, Self
@@ -121,18 +122,19 @@ class Table:
         step: int | None = None,
         name: str | None = None,
         sharding: Sharding | None = None,
+        rows_only: bool = False,
         threads: int | None = None,
     ) -> Self:
         """The table as last saved, or as saved after `step` steps, on any storage and number of ranks.
 
-        `name` picks one of several tables.
+        `name` picks one of several tables. `rows_only` leaves out optimizer state, pending gradients and unadmitted
+        ids: the optimizer becomes SGD, which has no state, and the table's next save must be full.
         """
         table = cls.__new__(cls)
         with failing_together(comm, _native.fail_table_call):
             placement = table._place(storage, comm, threads)
-            table._adopt(
-                _native.Table.load(os.fspath(folder), *placement, _optional_integer("step", step), name, sharding)
-            )
+            step = _optional_integer("step", step)
+            table._adopt(_native.Table.load(os.fspath(folder), *placement, step, name, sharding, bool(rows_only)))
         return table
 
     def _place(
@@ -262,6 +264,15 @@ class Table:
             self._accumulate(bags, grads, found=found, scale=1 / (self._comm.size if self._comm else 1))
         except _native.NonFiniteGradient as error:
             self._spoiled = str(error)
+
+    @property
+    def _has_gradients(self) -> bool:
+        """Whether the next step has a gradient to apply or refuse. All ranks get the same answer, without a message."""
+        return self._spoiled is not None or self._native.has_gradients()
+
+    def _squared_gradient_norm(self) -> float:
+        """Of what the next step would apply on all ranks, which all call it. Infinite if that step would be refused."""
+        return math.inf if self._spoiled else self._native.squared_gradient_norm(self._threads)
 
     def step(self) -> None:
         """Update the rows that have gradients, and sweep if a sweep is due."""

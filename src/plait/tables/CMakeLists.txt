@@ -2,6 +2,7 @@ add_library(plait_tables OBJECT
   bags.cpp
   export.cpp
   formulas.cpp
+  gradient_norm.cpp
   gradients.cpp
   settings.cpp
   table.cpp

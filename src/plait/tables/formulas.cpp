@@ -70,6 +70,13 @@ UpdateRule update_rule(const Optimizer& optimizer, int64_t count) {
   return std::visit([&](const auto& chosen) { return rule_of(chosen, count); }, optimizer);
 }
 
+std::vector<float> first_state(const Options& options) {
+  std::vector<float> state(state_width(options));
+  std::fill_n(state.begin(), std::min(std::ssize(state), options.dim),
+              std::visit([](const auto& chosen) { return first_sum_of_squares(chosen); }, options.optimizer));
+  return state;
+}
+
 void initialize_rows(const HostBackend& backend, const Options& options, std::span<const int64_t> ids,
                      std::span<const uint32_t> slots, RowMatrix<float> values, RowMatrix<float> state) {
   const uint64_t table_seed = mix(mix(options.seed) + Checksum::of(options.name));
@@ -82,10 +89,8 @@ void initialize_rows(const HostBackend& backend, const Options& options, std::sp
   draws.seeds = seeds.data();
   backend.draw_rows(draws);
 
-  std::vector<float> first_state(state.stride);
-  std::fill_n(first_state.begin(), std::min(state.stride, options.dim),
-              std::visit([](const auto& chosen) { return first_sum_of_squares(chosen); }, options.optimizer));
-  for (const uint32_t slot : slots) std::ranges::copy(first_state, state[slot]);
+  const std::vector<float> first = first_state(options);
+  for (const uint32_t slot : slots) std::ranges::copy(first, state[slot]);
 }
 
 }  // namespace plait::tables

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <numeric>
 
 #include "plait/tables/runs.h"
 
@@ -25,6 +26,23 @@ void Gradients::reserve(int64_t rows) {
 RowMatrix<const float> Gradients::sums() {
   if (!keys_.empty()) sum_deferred();
   return matrix();
+}
+
+std::vector<double> Gradients::squared_norms() const {
+  std::vector<double> norms(keys_.size());
+  // The runs are short, so that deferred sums are made and used in the cache.
+  for_runs(std::ssize(keys_), rows_per_run(8 * dim_), [&](Interval run) {
+    thread_local Buffer scratch;
+    const RowMatrix<float> sums = is_deferred_
+                                      ? RowMatrix<float>{ensure_capacity<float>(scratch, run.size() * dim_), dim_}
+                                      : matrix().from(run.begin);
+    if (is_deferred_) backend_.sum_bags({deferred_.bags().part(run.begin, run.size()), dim_, sums});
+    for (int64_t i = 0; i < run.size(); ++i) {
+      norms[run.begin + i] =
+          std::transform_reduce(sums[i], sums[i + 1], 0.0, std::plus(), [](double x) { return x * x; });
+    }
+  });
+  return norms;
 }
 
 void Gradients::describe(Interval run, UpdateRowsArgs& update) const {

@@ -33,6 +33,8 @@ class Gradients {
 
   std::span<const Key> keys() const { return keys_; }
   RowMatrix<const float> sums();
+  /// Each key's sum of squares.
+  std::vector<double> squared_norms() const;
   /// Fills in the gradients of the keys in `run`.
   void describe(Interval run, UpdateRowsArgs& update) const;
 

@@ -1,4 +1,5 @@
 #include "plait/core/system.h"
+#include "plait/tables/gradient_norm.h"
 #include "plait/tables/settings.h"
 #include "plait/tables/table_impl.h"
 
@@ -80,6 +81,18 @@ void Table::accumulate(const Gradient& call, Stream stream) {
 void Table::step(float scale, Stream stream) {
   const auto work = [](TableImpl& impl) { return std::ssize(impl.shard().gradients.keys()) + entries_to_sweep(impl); };
   run_locked(*this, stream, work, [&](TableImpl& impl, const HostBackend& backend) { impl.step(backend, scale); });
+}
+
+bool has_gradients(const Table& table) {
+  return with_lock(table, [](TableImpl& impl) { return impl.shard().progress.has_gradient; });
+}
+
+double squared_gradient_norm(const Table& table, Stream stream) {
+  double norm = 0;
+  run_locked(
+      table, stream, [](TableImpl& impl) { return std::ssize(impl.shard().gradients.keys()); },
+      [&](TableImpl& impl, const HostBackend&) { norm = impl.squared_gradient_norm(); });
+  return norm;
 }
 
 void Table::zero_grad() {

@@ -37,13 +37,14 @@ class TableImpl {
   void prefetch(const TensorView& ids);
   void accumulate(const HostBackend& backend, const Gradient& call);
   void step(const HostBackend& backend, float scale);
+  double squared_gradient_norm();
   int64_t sweep();
   void assign(const HostBackend& backend, const TensorView& ids, const TensorView& rows);
   void clear();
 
   const std::shared_ptr<Store> store;
   const RankGroup ranks;
-  /// The checksum of the save that the table last made or was loaded from.
+  /// The checksum of the save that the table last made or was wholly loaded from.
   std::optional<uint64_t> last_save;
 
  private:

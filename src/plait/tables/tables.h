@@ -107,6 +107,9 @@ struct LoadOptions {
   std::optional<std::string> name;
   /// By default, as saved.
   std::optional<Sharding> sharding;
+  /// Leaves out optimizer state, pending gradients and unadmitted ids. The optimizer becomes SGD, which has no state,
+  /// and the table's next save must be full.
+  bool rows_only = false;
 };
 
 /// Any thread may use it. A call that throws has changed nothing.
@@ -181,8 +184,11 @@ PLAIT_API void save(const std::filesystem::path& folder, std::span<Table* const>
 
 /// Replaces the contents and options of all these tables, or of none: `check` may throw to refuse the extras. Their
 /// names, widths and kinds of optimizer and eviction must be the checkpoint's.
+///
+/// With `rows_only`, as in `LoadOptions`, each table keeps its own optimizer, of any kind, whose state starts afresh.
 PLAIT_API Extras load(const std::filesystem::path& folder, std::span<Table* const> tables,
-                      std::optional<int64_t> step = {}, const std::function<void(const Extras&)>& check = {});
+                      std::optional<int64_t> step = {}, const std::function<void(const Extras&)>& check = {},
+                      bool rows_only = false);
 
 /// Only the extras. It needs no other rank.
 PLAIT_API Extras load_extras(const std::filesystem::path& folder, std::optional<int64_t> step = {});

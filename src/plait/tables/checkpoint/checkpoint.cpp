@@ -112,7 +112,7 @@ std::vector<Save> find_parents(const std::filesystem::path& folder, const Locked
   if (!incremental) return {};
   for (const TableImpl* table : locked.tables) {
     require<CheckpointError>(table->last_save == chain[0].checksum,
-                             "save: an increment must follow its table's last save or load, but the latest in ",
+                             "save: an increment must follow its table's last save or whole load, but the latest in ",
                              folder.native(), " is another. Save in full");
   }
   for (const Save& save : chain) check_files(folder, save);
@@ -144,13 +144,13 @@ Extras extras_of(const std::filesystem::path& folder, const Save& save) {
 }
 
 /// Loads into new shards, which replace the tables' contents only when every rank has loaded everything.
-void restore(const std::filesystem::path& path, const LockedTables& locked, std::optional<int64_t> step,
+void restore(const std::filesystem::path& path, const LockedTables& locked, std::optional<int64_t> step, bool rows_only,
              FunctionRef<Options(const TableImpl&, const Save&)> choose_options, FunctionRef<void(const Save&)> also) {
   const RankGroup& ranks = locked.ranks();
   std::optional<Folder> folder;
   std::vector<Save> chain;
   std::vector<std::unique_ptr<Shard>> shards;
-  std::string description = "load";
+  std::string description = rows_only ? "load of only the rows" : "load";
   const auto read = [&] {
     hold_for_reading(path, folder);
     chain = choose_saves(path, step);
@@ -164,10 +164,15 @@ void restore(const std::filesystem::path& path, const LockedTables& locked, std:
       Shard& shard = *shards[i];
       const bool is_row_sharded = shard.options.sharding == Sharding::rows;
       ShardReader reader(shard, *locked.tables[i]->store,
-                         is_row_sharded ? Ownership{ranks.rank(), ranks.size()} : Ownership{});
+                         is_row_sharded ? Ownership{ranks.rank(), ranks.size()} : Ownership{}, rows_only);
       for (const Save& save : chain) reader.read_save(path, entry_of(save, shard.options.name), &save == chain.data());
       shard.progress = progress_from(entry_of(chain[0], shard.options.name)["progress"]);
-      shard.rows.mark_saved();
+      if (rows_only) {
+        shard.progress.updates = 0;
+        shard.progress.has_gradient = false;
+      } else {
+        shard.rows.mark_saved();
+      }
     }
   };
   ranks.agree([&] { return description; }, [&](CallReport&) { with_threads(1, read); });
@@ -181,7 +186,8 @@ void restore(const std::filesystem::path& path, const LockedTables& locked, std:
     int64_t total = 0;
     for (size_t place = i; place < rows.size(); place += shards.size()) total += rows[place];
     locked.tables[i]->adopt(std::move(shards[i]), total);
-    locked.tables[i]->last_save = chain[0].checksum;
+    // An increment would mix the state that was left out with the state that replaced it.
+    locked.tables[i]->last_save = rows_only ? std::nullopt : std::optional(chain[0].checksum);
   }
 }
 
@@ -255,12 +261,13 @@ void save(const std::filesystem::path& path, std::span<Table* const> tables, con
 }
 
 Extras load(const std::filesystem::path& folder, std::span<Table* const> tables, std::optional<int64_t> step,
-            const std::function<void(const Extras&)>& check) {
+            const std::function<void(const Extras&)>& check, bool rows_only) {
   const LockedTables locked = LockedTables::of(tables);
   locked.names();
   const auto choose_options = [&](const TableImpl& table, const Save& save) {
     const Options& present = table.shard().options;
     Options saved = options_from(entry_of(save, present.name)["options"]);
+    if (rows_only) saved.optimizer = present.optimizer;
     require<CheckpointError>(describe_layout(saved) == describe_layout(present), "load: table \"", present.name,
                              "\" has ", describe_layout(present), ", but the checkpoint's has ",
                              describe_layout(saved));
@@ -268,7 +275,7 @@ Extras load(const std::filesystem::path& folder, std::span<Table* const> tables,
     return saved;
   };
   Extras extras;
-  restore(folder, locked, step, choose_options, [&](const Save& save) {
+  restore(folder, locked, step, rows_only, choose_options, [&](const Save& save) {
     extras = extras_of(folder, save);
     if (check) check(extras);
   });
@@ -289,9 +296,10 @@ Table Table::load(const std::filesystem::path& folder, const Placement& placemen
             "load: give the name of one of the checkpoint's tables: ", quoted_list(names));
     Options saved = options_from(entry_of(save, options.name ? *options.name : names[0])["options"]);
     saved.sharding = options.sharding.value_or(saved.sharding);
+    if (options.rows_only) saved.optimizer = SGD{.lr = std::visit([](const auto& x) { return x.lr; }, saved.optimizer)};
     return saved;
   };
-  restore(folder, LockedTables({impl.get()}), options.step, choose_options, [](const Save&) {});
+  restore(folder, LockedTables({impl.get()}), options.step, options.rows_only, choose_options, [](const Save&) {});
   return Table(std::move(impl));
 }
 

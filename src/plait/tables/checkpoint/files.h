@@ -25,7 +25,8 @@ JsonObject write_shard(const std::filesystem::path& path, Shard& shard, Ownershi
 /// Fills an empty shard from the files of a chain of saves, the latest first, so that each id is read once.
 class ShardReader {
  public:
-  ShardReader(Shard& shard, const Store& store, Ownership owner) : shard_(shard), store_(store), owner_(owner) {}
+  ShardReader(Shard& shard, const Store& store, Ownership owner, bool rows_only)
+      : shard_(shard), store_(store), owner_(owner), rows_only_(rows_only) {}
 
   /// `table` is the table's entry in one save's record.
   void read_save(const std::filesystem::path& folder, const Json& table, bool is_latest);
@@ -41,6 +42,7 @@ class ShardReader {
   Shard& shard_;
   const Store& store_;
   Ownership owner_;
+  bool rows_only_;
   Index erased_later_;
   KeyLocations locations_;
 };

@@ -3,6 +3,7 @@
 #include "plait/core/safetensors.h"
 #include "plait/tables/checkpoint/chain.h"
 #include "plait/tables/checkpoint/files.h"
+#include "plait/tables/formulas.h"
 #include "plait/tables/runs.h"
 
 namespace plait::tables {
@@ -89,12 +90,12 @@ void ShardReader::read_save(const std::filesystem::path& folder, const Json& tab
     if (!owner_.overlaps({writer, static_cast<int>(entries.size())})) continue;
     const Columns file(folder, entries[writer]);
     read_entries(file, /*with_rows=*/true);
-    read_entries(file, /*with_rows=*/false);
+    if (!rows_only_) read_entries(file, /*with_rows=*/false);
     // Erased ids are read after the entries: an id that a save both erases and holds was added again.
     for_each_key(file, "erased_ids", [&](Key key) {
       if (erased_later_.find(key) == nullptr) erased_later_.insert(key, EntryKind::counted, 0);
     });
-    if (!is_latest) continue;
+    if (!is_latest || rows_only_) continue;
     read_gradients(file);
     for_each_key(file, "awaiting_ids", [&](Key key) { shard_.await({&key, 1}); });
   }
@@ -121,7 +122,8 @@ void ShardReader::read_entries(const Columns& file, bool with_rows) {
   TensorReader values =
       with_rows ? file.column("rows", DType::f32, {length, dim}) : file.column("counts", DType::int64, {length});
   std::optional<TensorReader> state;
-  if (with_rows) state.emplace(file.column("state", DType::f32, {length, state_width}));
+  if (with_rows && !rows_only_) state.emplace(file.column("state", DType::f32, {length, state_width}));
+  const std::vector<float> fresh_state = first_state(shard_.options);
 
   const int64_t piece = std::clamp<int64_t>(store_.most_rows(memory.row_bytes()) / 2, 1,
                                             std::min(kPieceIds, kPieceBytes / memory.row_bytes()));
@@ -146,12 +148,13 @@ void ShardReader::read_entries(const Columns& file, bool with_rows) {
       if (!with_rows) entry.place = counts[i];
       if (scored) rows.index().score(keys[i], entry) = piece_scores[i];
     });
-    if (!state) continue;
+    if (!with_rows) continue;
     const auto piece_values = values.next<float>(count * dim);
-    const auto piece_state = state->next<float>(count * state_width);
+    const auto piece_state = state ? state->next<float>(count * state_width) : std::span(fresh_state);
     for (const uint32_t i : wanted) {
       std::ranges::copy(piece_values.subspan(i * dim, dim), memory.values()[locations_.slots[i]]);
-      std::ranges::copy(piece_state.subspan(i * state_width, state_width), memory.state()[locations_.slots[i]]);
+      std::ranges::copy(piece_state.subspan(state ? i * state_width : 0, state_width),
+                        memory.state()[locations_.slots[i]]);
     }
   }
 }

@@ -89,6 +89,13 @@ void Shard::commit_gradients(std::span<const Key> keys) {
   await(keys);
 }
 
+std::vector<double> Shard::squared_gradient_norms() {
+  std::vector<double> norms = gradients.squared_norms();
+  rows.locate(gradients.keys(), locations_);
+  for (const uint32_t i : locations_.rowless) norms[i] = 0;
+  return norms;
+}
+
 void Shard::prepare_step() {
   rows.locate(gradients.keys(), locations_);
   rows.make_resident(locations_, 0);

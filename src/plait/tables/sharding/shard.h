@@ -44,6 +44,8 @@ class Shard {
   std::span<const uint32_t> slots() const { return locations_.slots; }
 
   void commit_gradients(std::span<const Key> keys);
+  /// Of each pending gradient. One whose key has no row counts as zero, since the step will drop it.
+  std::vector<double> squared_gradient_norms();
 
   void prepare_step();
   void step(const HostBackend& backend, float scale);
