@@ -5,7 +5,8 @@ import json
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -16,7 +17,7 @@ import torch
 from bench import cpu
 from bench.markdown import figure, table, verdict
 from bench.paths import HOME, ROOT
-from bench.tables import speed
+from bench.tables import increments, speed
 from bench.tables.workload import ROW_BYTES
 from bench.worker import BenchError
 
@@ -40,7 +41,7 @@ def output_of(*command: object) -> str:
 def step(options: argparse.Namespace, folder: Path) -> Rows:
     rates = speed.steps(options.rows, options.repeats)
     yield compare("Training step, M ids/s", rates, "Plait", "nn.EmbeddingBag", 10)
-    yield compare("Training step, M ids/s", rates, "Plait", "FBGEMM", 1.5)
+    yield compare("Training step, M ids/s", rates, "Plait", "FBGEMM", 5)
 
 
 def lookup(options: argparse.Namespace, folder: Path) -> Rows:
@@ -92,7 +93,20 @@ def scale(options: argparse.Namespace, folder: Path) -> Rows:
         ]
 
 
-WORKS = {work.__name__: work for work in (step, lookup, tiers, disk, memory, scale)}
+def saves(options: argparse.Namespace, folder: Path) -> Rows:
+    def tenfold(what: str, usual: int, make: Callable[[Path, int], increments.Chain]) -> list[str]:
+        with TemporaryDirectory(dir=folder) as own:
+            chains = {f"{size:,} {what}": make(Path(own, str(size)), size) for size in (10 * usual, usual)}
+            times = increments.race(chains, 3 * options.repeats)
+        larger, smaller = chains
+        return compare(f"Saving {increments.CHANGED_ROWS:,} changed rows, ms; {larger}", times, larger, smaller)
+
+    yield tenfold("rows", options.rows // 10, increments.Chain)
+    yield tenfold("rows, a tenth in memory", options.rows // 10, partial(increments.Chain, on_disk=True))
+    yield tenfold("earlier saves", 100, lambda place, length: increments.Chain(place, 40_000, increments=length))
+
+
+WORKS = {work.__name__: work for work in (step, lookup, tiers, disk, memory, scale, saves)}
 
 
 def main() -> None:

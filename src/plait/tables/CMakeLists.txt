@@ -9,6 +9,7 @@ add_library(plait_tables OBJECT
   table_impl.cpp
   checkpoint/chain.cpp
   checkpoint/checkpoint.cpp
+  checkpoint/folder_watch.cpp
   checkpoint/reading.cpp
   checkpoint/writing.cpp
   index/distinct_keys.cpp
@@ -21,5 +22,6 @@ add_library(plait_tables OBJECT
   tiers/memory_tier.cpp
   tiers/store.cpp
   tiers/tiered_rows.cpp
+  tiers/tiered_rows_saving.cpp
   tiers/tiered_rows_transfer.cpp)
 target_include_directories(plait_tables PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plait/tables/bags.h"
+#include "plait/tables/checkpoint/folder_watch.h"
 #include "plait/tables/sharding/router.h"
 #include "plait/tables/sharding/shard.h"
 
@@ -46,6 +47,8 @@ class TableImpl {
   const RankGroup ranks;
   /// The checksum of the save that the table last made or was wholly loaded from.
   std::optional<uint64_t> last_save;
+  /// Of the folder of the table's last save. Only rank 0 keeps it.
+  FolderWatch folder_watch;
 
  private:
   /// Sums the counts and takes the latest time for each distinct key. With no `counts`, each occurrence counts as one.

@@ -91,19 +91,19 @@ Json read_manifest(const fs::path& folder) {
   return manifest;
 }
 
+Save read_record(const fs::path& folder, const Json& pointer) {
+  const std::string name = file_named_by(pointer);
+  require_present(folder / name);
+  const File file(folder / name);
+  const std::string text = file.read(0, std::min(file.size(), Json::kMaxBytes));
+  const uint64_t checksum = hex_from(pointer["checksum"]);
+  require<CheckpointError>(Checksum::of(text) == checksum, file.path().native(), " is damaged: its checksum is wrong");
+  return {name, checksum, Json::parse(text, file.path())};
+}
+
 std::vector<Save> read_chain(const fs::path& folder) {
-  std::vector<Save> chain;
-  for (Json pointer = read_manifest(folder)["latest"]; pointer || chain.empty();
-       pointer = chain.back().record["parent"]) {
-    const std::string name = file_named_by(pointer);
-    require_present(folder / name);
-    const File file(folder / name);
-    const std::string text = file.read(0, std::min(file.size(), Json::kMaxBytes));
-    const uint64_t checksum = hex_from(pointer["checksum"]);
-    require<CheckpointError>(Checksum::of(text) == checksum, file.path().native(),
-                             " is damaged: its checksum is wrong");
-    chain.push_back({name, checksum, Json::parse(text, file.path())});
-  }
+  std::vector<Save> chain{read_record(folder, read_manifest(folder)["latest"])};
+  while (const Json parent = chain.back().record["parent"]) chain.push_back(read_record(folder, parent));
   return chain;
 }
 
@@ -121,10 +121,9 @@ void check_files(const fs::path& folder, const Save& save) {
   }
 }
 
-uint64_t commit_save(const Folder& folder, uint64_t token, JsonObject record, const std::vector<Save>& parents,
+uint64_t commit_save(const Folder& folder, uint64_t token, JsonObject record, const Save* parent,
                      FunctionRef<void()> commit_point) {
-  record.set("parent",
-             parents.empty() ? std::nullopt : std::optional(pointer_to(parents[0].file, parents[0].checksum)));
+  record.set("parent", parent != nullptr ? std::optional(pointer_to(parent->file, parent->checksum)) : std::nullopt);
   const std::string text = record.text() + '\n';
   require(std::ssize(text) <= Json::kMaxBytes, "save: the note and options take more than ", Json::kMaxBytes, " bytes");
   const std::string name = checkpoint_file(token, "save.json");
@@ -146,11 +145,13 @@ uint64_t commit_save(const Folder& folder, uint64_t token, JsonObject record, co
   if (rename(draft.c_str(), (folder.path() / kManifest).c_str()) != 0) fail_on_disk("rename", draft);
   commit_point();
   folder.sync();
+  return save.checksum;
+}
 
+void remove_other_saves(const Folder& folder, uint64_t token, const std::vector<Save>& parents) {
   std::set<std::optional<uint64_t>> kept{std::nullopt, token};
   for (const Save& parent : parents) kept.insert(token_in(parent.file));
   folder.remove_files([&](const std::string& file) { return !kept.contains(token_in(file)); });
-  return save.checksum;
 }
 
 void remove_save(const Folder& folder, uint64_t token) {

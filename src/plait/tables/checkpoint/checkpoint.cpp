@@ -83,9 +83,17 @@ Progress progress_from(const Json& json) {
           json["latest_time"].as<int64_t>(), json["has_gradient"].as<bool>()};
 }
 
-/// The saves that a new one builds on: none, if it is to be full.
-std::vector<Save> find_parents(const std::filesystem::path& folder, const LockedTables& locked, const Extras& extras,
-                               bool incremental) {
+/// The saves that a new one builds on, the latest first: none, if it is to be full.
+struct Parents {
+  std::vector<Save> saves;
+  /// Whether the folder is as the last save left it. It then has no leftovers, and `saves` holds only the latest.
+  bool is_untouched = false;
+};
+
+Parents find_parents(const std::filesystem::path& folder, const LockedTables& locked, const Extras& extras,
+                     bool incremental, FolderWatch& watch) {
+  const bool is_untouched = incremental && watch.is_untouched(folder);
+  if (!is_untouched) watch = {};
   if (!has_manifest(folder)) return {};
   try {
     read_manifest(folder);
@@ -94,7 +102,7 @@ std::vector<Save> find_parents(const std::filesystem::path& folder, const Locked
   }
   std::vector<Save> chain;
   try {
-    chain = read_chain(folder);
+    chain = is_untouched ? std::vector{read_record(folder, read_manifest(folder)["latest"])} : read_chain(folder);
   } catch (const CheckpointError&) {
     if (incremental) throw;
     return {};  // A full save mends a damaged checkpoint.
@@ -115,8 +123,12 @@ std::vector<Save> find_parents(const std::filesystem::path& folder, const Locked
                              "save: an increment must follow its table's last save or whole load, but the latest in ",
                              folder.native(), " is another. Save in full");
   }
-  for (const Save& save : chain) check_files(folder, save);
-  return chain;
+  if (is_untouched) {
+    watch.check_some_saves(folder, chain[0]);
+  } else {
+    for (const Save& save : chain) check_files(folder, save);
+  }
+  return {std::move(chain), is_untouched};
 }
 
 /// The chain up to the save to load.
@@ -203,13 +215,14 @@ void save(const std::filesystem::path& path, std::span<Table* const> tables, con
   };
 
   std::optional<Folder> folder;
-  std::vector<Save> parents;
+  FolderWatch watch = locked.tables[0]->folder_watch;
+  Parents parents;
   const CallReport start = together([&](CallReport& report) {
     folder.emplace(path, Folder::Use::writing);
     if (!is_root) return;
     folder->lock();
-    parents = find_parents(path, locked, extras, incremental);
-    report.rows = std::ssize(parents);
+    parents = find_parents(path, locked, extras, incremental, watch);
+    report.rows = std::ssize(parents.saves);
     report.signal = unpredictable_bits();
   });
   const uint64_t token = start.signal;
@@ -247,7 +260,10 @@ void save(const std::filesystem::path& path, std::span<Table* const> tables, con
           if (!is_root) return;
           const JsonObject record =
               JsonObject().set("step", step).set("tables", entries).set("tensors", dense_file).set("note", extras.note);
-          report.signal = commit_save(folder.value(), token, record, parents, [&] { committed = true; });
+          const Save* parent = parents.saves.empty() ? nullptr : parents.saves.data();
+          report.signal = commit_save(folder.value(), token, record, parent, [&] { committed = true; });
+          if (!parents.is_untouched) remove_other_saves(folder.value(), token, parents.saves);
+          watch.start(path);
           folder.reset();
         }).signal;
   } catch (...) {
@@ -257,6 +273,7 @@ void save(const std::filesystem::path& path, std::span<Table* const> tables, con
   for (TableImpl* table : locked.tables) {
     table->shard().rows.mark_saved();
     table->last_save = checksum;
+    table->folder_watch = watch;
   }
 }
 

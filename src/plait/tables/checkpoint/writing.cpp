@@ -26,12 +26,11 @@ JsonObject write_file(const std::filesystem::path& path, const TensorHeaders& he
 
 JsonObject write_shard(const std::filesystem::path& path, Shard& shard, Ownership owner, bool changed_only) {
   const auto owns = [&](Key key) { return owner.has(shard.codec.id(key)); };
-  const auto wanted = [&](Key key, const Entry& entry) { return (entry.changed || !changed_only) && owns(key); };
   const auto owned = [&](std::span<const Key> keys) { return static_cast<int64_t>(std::ranges::count_if(keys, owns)); };
   int64_t with_rows = 0;
   int64_t with_counts = 0;
-  shard.rows.index().for_each([&](Key key, const Entry& entry, int64_t) {
-    if (wanted(key, entry)) ++(entry.has_row() ? with_rows : with_counts);
+  shard.rows.for_each_entry(changed_only, [&](Key key, const Entry& entry, int64_t) {
+    if (owns(key)) ++(entry.has_row() ? with_rows : with_counts);
   });
   const std::span<const Key> erased = changed_only ? shard.rows.erased() : std::span<const Key>();
   const std::span<const Key> pending = shard.gradients.keys();
@@ -82,8 +81,8 @@ JsonObject write_shard(const std::filesystem::path& path, Shard& shard, Ownershi
       put_floats(state, row.state, state_width);
       if (scored) put(scores, row.score);
     });
-    shard.rows.index().for_each([&](Key key, const Entry& entry, int64_t score) {
-      if (entry.has_row() || !wanted(key, entry)) return;
+    shard.rows.for_each_entry(changed_only, [&](Key key, const Entry& entry, int64_t score) {
+      if (entry.has_row() || !owns(key)) return;
       put(counted_ids, shard.codec.id(key));
       put(counts, entry.place);
       if (scored) put(counted_scores, score);

@@ -130,6 +130,17 @@ std::optional<DiskTier::RecordRange> DiskTier::next_to_compact() {
   return std::nullopt;
 }
 
+void DiskTier::pick(std::vector<uint32_t> records, FunctionRef<void(const RecordRange&)> visit) const {
+  std::ranges::sort(records);
+  std::vector<std::byte> bytes(extent_records_ * record_bytes_);
+  for (int64_t first = 0; first < std::ssize(records); first += extent_records_) {
+    const auto piece = slice(records, {first, std::min(first + extent_records_, std::ssize(records))});
+    read(piece,
+         [&](int64_t i, const std::byte* record) { std::copy_n(record, record_bytes_, &bytes[i * record_bytes_]); });
+    for (int64_t i = 0; i < std::ssize(piece); ++i) visit({piece[i], 1, 1, &bytes[i * record_bytes_]});
+  }
+}
+
 void DiskTier::scan(int64_t position, FunctionRef<void(const RecordRange&)> visit) {
   for (int64_t extent = 0; extent < std::ssize(extents_); ++extent) {
     if (extents_[extent].live > 0 && extents_[extent].serial >= position) visit(read_extent(extent));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <vector>
@@ -42,6 +43,12 @@ class DiskTier {
   int64_t position() const { return extents_begun_; }
   /// Reads, in order, at least all that was appended since the log was at `position`.
   void scan(int64_t position, FunctionRef<void(const RecordRange&)> visit);
+  /// The most records that such a scan reads.
+  int64_t records_since(int64_t position) const {
+    return std::min(extents_begun_ - position + 1, std::ssize(extents_)) * extent_records_;
+  }
+  /// Reads only these live records, in order, and visits each as a range of its own.
+  void pick(std::vector<uint32_t> records, FunctionRef<void(const RecordRange&)> visit) const;
 
  private:
   struct Extent {

@@ -63,10 +63,16 @@ void TieredRows::mark_changed(const KeyLocations& locations) {
     }
   }
   if (!saved_at_) return;  // Before the first save, all entries count as changed.
+  const int64_t entries = index_.size();
   for_runs(std::ssize(locations.entries), kKeysPerRun, [&](Interval run) {
-    for (Entry* entry : slice(locations.entries, run)) {
-      if (entry != nullptr && entry->has_row()) entry->changed = true;
+    std::vector<Key> first_changes;
+    for (int64_t i = run.begin; i < run.end; ++i) {
+      Entry* entry = locations.entries[i];
+      if (entry == nullptr || !entry->has_row() || entry->changed) continue;
+      first_changes.push_back(locations.keys[i]);
+      entry->changed = true;
     }
+    changed_.add(first_changes, entries);
   });
 }
 
@@ -77,6 +83,7 @@ void TieredRows::insert(KeyLocations& locations, std::span<const uint32_t> admit
   for (const uint32_t i : admitted) locations.slots[i] = memory_.occupy(locations.keys[i]);
   // Each task inserts into different segments of the index.
   const int64_t tasks = std::min<int64_t>(ceil_div(std::ssize(recorded), kKeysPerRun / 8), thread_count());
+  const int64_t entries = index_.size();
   parallel_for(tasks, [&](int64_t task) {
     std::vector<uint32_t> positions;
     std::vector<Key> keys;
@@ -85,7 +92,9 @@ void TieredRows::insert(KeyLocations& locations, std::span<const uint32_t> admit
       positions.push_back(i);
       keys.push_back(locations.keys[i]);
     }
+    std::vector<Key> first_changes;
     index_.find_each(keys, [&](size_t i, Entry* found) {
+      if (saved_at_ && (found == nullptr || !found->changed)) first_changes.push_back(keys[i]);
       Entry& entry = found != nullptr ? *found : index_.insert(keys[i], EntryKind::counted, 0);
       entry.changed = true;
       if (const uint32_t slot = locations.slots[positions[i]]; MemoryTier::holds_row(slot)) {
@@ -94,6 +103,7 @@ void TieredRows::insert(KeyLocations& locations, std::span<const uint32_t> admit
       }
       finish_entry(positions[i], entry);
     });
+    changed_.add(first_changes, entries);
   });
 }
 
@@ -130,32 +140,6 @@ int64_t TieredRows::erase_if(FunctionRef<bool(Key, const Entry&, int64_t)> shoul
   } catch (const DiskError&) {  // NOLINT(bugprone-empty-catch): the erasure stands, and the next demotion tries again.
   }
   return before - size();
-}
-
-void TieredRows::for_each_row(bool changed_only, FunctionRef<void(const RowView&)> visit) {
-  const auto wanted = [&](const Entry& entry, EntryKind kind) {
-    return entry.kind == kind && (entry.changed || !changed_only);
-  };
-  index_.for_each([&](Key key, const Entry& entry, int64_t score) {
-    if (wanted(entry, EntryKind::in_memory))
-      visit({key, score, memory_.values()[entry.place], memory_.state()[entry.place]});
-  });
-  if (!disk_) return;
-  disk_->scan(changed_only ? saved_at_.value_or(0) : 0, [&](const DiskTier::RecordRange& range) {
-    for_each_live(range, [&](Key key, const Entry& entry, const std::byte* row) {
-      if (wanted(entry, EntryKind::on_disk))
-        visit({key, index_.has_scores() ? index_.score(key, entry) : 0, row, row + value_bytes()});
-    });
-  });
-}
-
-void TieredRows::mark_saved() {
-  index_.for_each([](Key, Entry& entry, int64_t) {
-    entry.changed = false;
-    entry.saved = true;
-  });
-  erased_ = std::vector<Key>();
-  saved_at_ = disk_ ? disk_->position() : 0;
 }
 
 }  // namespace plait::tables

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "plait/tables/index/changed_keys.h"
 #include "plait/tables/index/index.h"
 #include "plait/tables/tiers/disk_tier.h"
 #include "plait/tables/tiers/memory_tier.h"
@@ -71,6 +72,8 @@ class TieredRows {
   /// Erases the entries that `should_erase(key, entry, score)` picks, on several threads. Returns how many had rows.
   int64_t erase_if(FunctionRef<bool(Key, const Entry&, int64_t)> should_erase);
 
+  /// Calls `visit(key, entry, score or 0)`. Visiting only the changed entries takes time in proportion to the changes.
+  void for_each_entry(bool changed_only, FunctionRef<void(Key, Entry&, int64_t)> visit);
   /// Reads the disk in order, and leaves the tiers as they are.
   void for_each_row(bool changed_only, FunctionRef<void(const RowView&)> visit);
   /// Of the keys that the last save has, those erased since.
@@ -88,6 +91,7 @@ class TieredRows {
  private:
   int64_t value_bytes() const { return memory_.values().stride * int64_t{sizeof(float)}; }
   int64_t record_bytes() const { return int64_t{sizeof(Key)} + memory_.row_bytes(); }
+  int64_t score_of(Key key, const Entry& entry) const { return index_.has_scores() ? index_.score(key, entry) : 0; }
 
   void make_room(const KeyLocations& locations, int64_t count);
   void promote(KeyLocations& locations);
@@ -105,6 +109,7 @@ class TieredRows {
   int64_t version_ = 0;  // Grows when any entry changes its kind or place.
   int64_t rows_on_disk_ = 0;
   int64_t prefetched_ = 0;
+  ChangedKeys changed_;
   std::vector<Key> erased_;
   /// Where the log was at the last save. Every changed row on disk lies after that.
   std::optional<int64_t> saved_at_;
