@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plait.comm import Communicator
+from plait.distributed._sparse import all_reduce_sparse
+from plait.distributed._uncompiled import uncompiled
 from plait.distributed._work import Backlog, Work, is_plain, joined, readable, sizes_of
 
 Tensors = Sequence[Tensor]
@@ -62,6 +64,7 @@ def _counts_if_uneven(tensors: Tensors) -> list[int] | None:
     return sizes if len(set(sizes)) > 1 else None
 
 
+@uncompiled
 class Calls:
     """The methods that PyTorch's process groups and backends have in common.
 
@@ -112,8 +115,11 @@ class Calls:
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         work, started = self._work(tensors), []
-        for out in map(work.writable, tensors):
-            name, x = _reduction(opts, None, out)
+        for tensor in tensors:
+            if tensor.is_sparse:
+                all_reduce_sparse(self._comm, tensor, _op_name(opts, None))
+                continue
+            name, x = _reduction(opts, None, out := work.writable(tensor))
             started.append(self._comm.all_reduce(x, op=name, out=out, async_op=_is_async(opts)))
         return work.of(*started)
 

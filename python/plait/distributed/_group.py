@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import DebugLevel, Store, get_debug_level
 
 from plait.comm._starting import over_store
 from plait.distributed._calls import Calls
+from plait.distributed._uncompiled import uncompiled
 from plait.distributed._work import Backlog
 
 _CPU = torch.device("cpu")
@@ -37,6 +38,7 @@ class _PlainBackend(Calls):
         return False
 
 
+@uncompiled
 class Group(Calls, dist.ProcessGroup):
     """It makes the calls itself, which is quicker than the dispatcher, and the only way in older versions."""
 

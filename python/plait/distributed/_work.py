@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plait import comm
+from plait.distributed._uncompiled import uncompiled
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -19,7 +20,9 @@ def is_plain(tensor: Tensor) -> bool:
 
 def _real(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
-        raise TypeError(f'the "plait" backend takes dense tensors, got a {tensor.layout} one')
+        raise TypeError(
+            f'the "plait" backend takes dense tensors, and sparse COO ones in all_reduce; got a {tensor.layout} one'
+        )
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
 
 
@@ -46,6 +49,7 @@ class Backlog(deque["Work"]):
         self.lock = threading.Lock()
 
 
+@uncompiled
 class Work(dist.Work):
     def __init__(self, outputs: Sequence[Tensor], backlog: Backlog) -> None:
         super().__init__()

@@ -94,6 +94,15 @@ def unusual_forms(group):
         yield pairs
 
 
+def sparse_sums(group):
+    repeated = torch.sparse_coo_tensor([[4, RANK, 4]], values(3, 2), (5, 2), check_invariants=True)
+    for tensor in (repeated, (values(3, 4) * RANK).to_sparse(), torch.zeros(3).to_sparse(), values(2, 3).to_sparse(1)):
+        for async_op in (False, True):
+            work = dist.all_reduce(x := tensor.clone(), group=group, async_op=async_op)
+            yield work and work.get_future().wait()[0].to_dense()
+            yield x.indices(), x.values()
+
+
 def messages(group):
     peer, got = 1 - RANK, torch.empty(300, 200)
     operations = [dist.P2POp(dist.isend, values(300, 200), peer, group), dist.P2POp(dist.irecv, got, peer, group)]
@@ -214,6 +223,19 @@ def ddp(group):
         yield from losses(model, steps=3 + RANK)
 
 
+def ddp_with_sparse_gradients(group):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.EmbeddingBag(50, 16, sparse=True), network())
+    model = nn.parallel.DistributedDataParallel(layers, process_group=group)
+    optimizer, data = torch.optim.SGD(model.parameters(), lr=0.05), torch.Generator().manual_seed(RANK)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randint(50, (4 + RANK, 3), generator=data)).square().mean().backward()
+        optimizer.step()
+        assert layers[0].weight.grad.is_sparse
+    yield layers.state_dict()
+
+
 def fsdp(group):
     for divisor in (None, 8):
         model, mesh = network(), DeviceMesh.from_group(group, "cpu")
@@ -236,7 +258,11 @@ def pipeline(group):
 
 def check_refusals():
     with pytest.raises(TypeError, match="takes dense tensors"):
-        dist.all_reduce(values(3).to_sparse())
+        dist.broadcast(values(3).to_sparse(), 0)
+    with pytest.raises(ValueError, match="take only SUM, got MAX"):
+        dist.all_reduce(values(3).to_sparse(), dist.ReduceOp.MAX)
+    with pytest.raises(ValueError, match=r"rank 0's sparse tensor is \[3\] .* rank 1's is \[4\]"):
+        dist.all_reduce(values(3 + RANK).to_sparse())
     with pytest.raises(RuntimeError, match="split"):
         dist.split_group(split_ranks=[[0, 1]])
     with pytest.raises(NotImplementedError, match="pre and post hooks"):
@@ -248,8 +274,8 @@ def check_refusals():
 
 gloo = dist.new_group(backend="gloo")
 check_refusals()
-CHECKS = [collectives, unusual_forms, messages, questions, subgroups, through_the_dispatcher, timeouts]
-for check in (*CHECKS, tensors_on_a_mesh, ddp, fsdp, pipeline):
+CHECKS = [collectives, unusual_forms, sparse_sums, messages, questions, subgroups, through_the_dispatcher, timeouts]
+for check in (*CHECKS, ddp, ddp_with_sparse_gradients, tensors_on_a_mesh, fsdp, pipeline):
     ours, theirs = list(check(dist.group.WORLD)), list(check(gloo))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=lambda text, check=check: f"{check.__name__}: {text}")
 
