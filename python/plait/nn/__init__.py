@@ -1,7 +1,8 @@
 """PyTorch modules built on Plait's operators and tables."""
 
 from plait.nn._checkpoint import load, save
-from plait.nn._collection import EmbeddingBagCollection
+from plait.nn._clipping import clip_grad_norm_
+from plait.nn._collection import EmbeddingBagCollection, EmbeddingCollection
 from plait.nn._embedding import Embedding, EmbeddingBag
 from plait.nn._hstu import HSTULayer
 from plait.nn._moe import MoE, keep_experts_local
@@ -11,9 +12,11 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "EmbeddingCollection",
     "HSTULayer",
     "MoE",
     "TableOptimizer",
+    "clip_grad_norm_",
     "keep_experts_local",
     "load",
     "save",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from plait import _native
-from plait.nn._lookup import proxy_of
+from plait.nn._handle import handle_of
 from plait.nn._moe import MoE
 from plait.nn._table_module import dense_only, tables_of
 from plait.nn._trees import Tensors, flatten, rebuild
@@ -75,10 +75,11 @@ def _check_fit(saved: dict[str, Any], present: dict[str, Any]) -> None:
                 raise _native.CheckpointError(f"load: {name} is {[*value.shape]}, but the checkpoint's is {shape}")
 
 
-def load(folder: Folder, model: torch.nn.Module, *, step: int | None = None) -> Any:
+def load(folder: Folder, model: torch.nn.Module, *, step: int | None = None, rows_only: bool = False) -> Any:
     """Restore the model in place, as last saved or as saved after `step` steps, and return that save's `extra`.
 
-    If it raises, the model is as it was.
+    With `rows_only`, the tables take no optimizer state, pending gradients or unadmitted ids. Each keeps its own
+    optimizer, of any kind, whose state starts afresh. If it raises, the model is as it was.
     """
     tables = tables_of(model)
     model = _unwrapped(model)
@@ -96,9 +97,10 @@ def load(folder: Folder, model: torch.nn.Module, *, step: int | None = None) -> 
         _check_fit(dense, present)
 
     step = None if step is None else integer("step", step)
-    _native.load_tables(os.fspath(folder), [table._native for table in tables], step, take_extras)
+    _native.load_tables(os.fspath(folder), [table._native for table in tables], step, take_extras, bool(rows_only))
     for table in tables:
-        table._spoiled = proxy_of(table).grad = None
+        table._spoiled = None
+        handle_of(table).forget_factor()
     with dense_only():
         model.load_state_dict(dense)
     return extra

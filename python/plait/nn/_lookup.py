@@ -1,35 +1,36 @@
 """A table's lookup as a step of autograd."""
 
-import math
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from plait.nn._data_parallel import require_comm_if_data_parallel
+from plait.nn._handle import handle_of
 from plait.tables import Table
-from plait.tables._arrays import Bags
-
-_PROXIES: WeakKeyDictionary[Table, Tensor] = WeakKeyDictionary()
+from plait.tables._arrays import Bags, Mode
 
 
-def proxy_of(table: Table) -> Tensor:
-    """The scalar that stands for a table's rows in autograd and in `TableOptimizer`.
+def forward(table: Table, bags: Bags, timestamps: Any, *, train: bool, learns: bool) -> tuple[Tensor, Tensor | None]:
+    """The rows, and which ids had one, if some may not."""
+    if learns:
+        require_comm_if_data_parallel(table)
+    # Activation checkpointing runs the forward pass again, inside the backward one.
+    counts = train and torch._C._current_graph_task_id() == -1
+    return table._forward(bags, train=counts, timestamps=timestamps)
 
-    Its `grad` is the factor for the table's gradients: 1 after a backward pass, or NaN if they were not finite. So
-    `GradScaler`, which checks and unscales an optimizer's `grad`s, does the same for the table.
-    """
-    if table not in _PROXIES:
-        with torch.inference_mode(False):
-            _PROXIES[table] = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-    return _PROXIES[table]
+
+def weights_gradient(table: Table, bags: Bags, grad: Tensor) -> Tensor:
+    rows = table.lookup(bags.arguments["ids"], train=False)
+    grads = grad.reshape(-1, table.dim).repeat_interleave(torch.as_tensor(bags.arguments["offsets"]).diff(), 0)
+    return torch.sum(rows * grads, 1).view(bags.ids.shape)
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, proxy: Tensor | None, table: Table, bags: Bags, train: bool, timestamps: Any) -> Any:
-        rows, ctx.found = table._forward(bags, train=train, timestamps=timestamps)
+    def forward(ctx: Any, proxy: Tensor, table: Table, bags: Bags, train: bool, timestamps: Any) -> Any:
+        rows, ctx.found = forward(table, bags, timestamps, train=train, learns=True)
         ctx.table, ctx.bags = table, bags
         # Only so that autograd notices if they are changed in place.
         ctx.save_for_backward(*(value for value in bags.arguments.values() if isinstance(value, Tensor)))
@@ -39,8 +40,7 @@ class _Lookup(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         _ = ctx.saved_tensors
-        ctx.table._backward(ctx.bags, grad, ctx.found)
-        proxy_of(ctx.table).grad = grad.new_full((), math.nan if ctx.table._spoiled else 1)
+        handle_of(ctx.table).accumulate(ctx.table, ctx.bags, grad, ctx.found)
         return (None,) * 5
 
 
@@ -55,27 +55,25 @@ class _LearnedWeights(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = ctx.bags.arguments
-        rows = ctx.table.lookup(arguments["ids"], train=False)
-        grads = grad.reshape(-1, ctx.table.dim).repeat_interleave(torch.as_tensor(arguments["offsets"]).diff(), 0)
-        return grad, (rows * grads).sum(1).view(ctx.bags.ids.shape), None, None
+        return grad, weights_gradient(ctx.table, ctx.bags, grad), None, None
 
 
-def _require_comm_inside_ddp(table: Table) -> None:
-    ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module
-    if ddp is not None and table._comm is None and ddp.process_group.size() > 1:
-        raise ValueError(
-            f"table {table.name!r} has no comm, so inside DDP each rank would train a copy of its own;"
-            " make it with comm=plait.comm.from_torch()"
-        )
-
-
-def look_up(table: Table, bags: Bags, weights: Tensor | None, timestamps: Any, *, train: bool, learns: bool) -> Tensor:
-    if learns:
-        _require_comm_inside_ddp(table)
-    # Activation checkpointing runs the forward pass again, inside the backward one.
-    counts = train and torch._C._current_graph_task_id() == -1
-    rows: Tensor = _Lookup.apply(proxy_of(table) if learns else None, table, bags, counts, timestamps)
+def look_up(
+    table: Table,
+    proxy: Tensor | None,
+    ids: Tensor,
+    offsets: Tensor | None,
+    mode: Mode | None,
+    weights: Tensor | None,
+    timestamps: Any,
+    train: bool,
+) -> Tensor:
+    """Without its proxy, the table gets no gradient."""
+    bags = Bags(ids, offsets=offsets, mode=mode, weights=None if weights is None else weights.detach())
+    if proxy is not None and torch.is_grad_enabled():
+        rows: Tensor = _Lookup.apply(proxy, table, bags, train, timestamps)
+    else:
+        rows = forward(table, bags, timestamps, train=train, learns=proxy is not None)[0]
     if weights is not None and weights.requires_grad:
         rows = _LearnedWeights.apply(rows, weights, table, bags)
     return rows

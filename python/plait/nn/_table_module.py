@@ -1,6 +1,6 @@
 """What the modules that hold tables share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 import plait
-from plait.nn._lookup import look_up
+from plait.nn import _compiled_lookup, _exported_lookup, _lookup
+from plait.nn._handle import handle_of
 from plait.tables import Table
-from plait.tables._arrays import Bags, Mode
+from plait.tables._arrays import Mode
 
 _DENSE_ONLY = ContextVar("dense_only", default=False)
 
@@ -35,8 +36,10 @@ class TableModule(torch.nn.Module):
         for table in tables.values():
             if not isinstance(table, Table):
                 raise TypeError(f"{type(self).__name__} takes a plait.tables.Table, got {table!r}")
+            handle_of(table)  # A compiled graph cannot make it.
         self._tables = tables
         self._learns = True
+        self._dtype = torch.float32
 
     def extra_repr(self) -> str:
         return "\n".join(map(repr, self._tables.values()))
@@ -44,6 +47,12 @@ class TableModule(torch.nn.Module):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Whether gradients through this module reach its tables."""
         self._learns = requires_grad
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half` and the like set the type of the results. The rows stay f32."""
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _look_up(
@@ -59,8 +68,15 @@ class TableModule(torch.nn.Module):
         require_tensor(ids)
         if weights is not None and weights.is_floating_point():
             weights = weights.float()
-        bags = Bags(ids, offsets=offsets, mode=mode, weights=None if weights is None else weights.detach())
-        return look_up(table, bags, weights, timestamps, train=self.training, learns=self._learns)
+        train = self.training
+        proxy = handle_of(table).proxy if self._learns and (train or torch.is_grad_enabled()) else None
+        if torch.compiler.is_dynamo_compiling():
+            rows = _compiled_lookup.look_up(table, proxy, ids, offsets, mode, weights, timestamps, train)
+        elif torch.compiler.is_exporting() or torch._C._is_tracing():
+            rows = _exported_lookup.look_up(table, ids, offsets, mode, weights, train)
+        else:
+            rows = _lookup.look_up(table, proxy, ids, offsets, mode, weights, timestamps, train)
+        return rows if self._dtype is torch.float32 else rows.to(self._dtype)
 
     def _tables_in_state(self, prefix: str) -> dict[str, Table]:
         if _DENSE_ONLY.get():

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import torch
 
-from plait.nn._lookup import proxy_of
+from plait.nn._handle import handle_of
 from plait.nn._table_module import tables_of
 from plait.tables import Table
 
@@ -50,9 +50,21 @@ class TableOptimizer(torch.optim.Optimizer):
                 "give the tables different names: first values depend on them, and saving needs them", stacklevel=2
             )
         groups = [
-            _Group(table, {"params": [proxy_of(table)], "lr": table.lr, "name": table.name}) for table in self._tables
+            _Group(table, {"params": [handle_of(table).proxy], "lr": table.lr, "name": table.name})
+            for table in self._tables
         ]
         super().__init__(groups, {"lr": self._tables[0].lr})
+        for table in self._tables:
+            handle_of(table).optimizers.add(self)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refused, since nothing would step the group."""
+        if not isinstance(param_group, _Group):
+            raise TypeError(
+                "a TableOptimizer steps only the tables that its model had; give parameters to one of torch.optim's"
+                " optimizers, and other tables to another TableOptimizer"
+            )
+        super().add_param_group(param_group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -61,9 +73,12 @@ class TableOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if getattr(self, "found_inf", False):
+        spoiled = next((table for table in self._tables if table._spoiled), None)
+        # Only a GradScaler sets this. Clipping may have found an overflow after the scaler looked.
+        found_inf = getattr(self, "found_inf", None)
+        if found_inf is not None and (found_inf or spoiled):
             self.zero_grad()
-        elif spoiled := next((table for table in self._tables if table._spoiled), None):
+        elif spoiled:
             try:
                 spoiled.step()
             finally:
@@ -75,15 +90,15 @@ class TableOptimizer(torch.optim.Optimizer):
     def _step_tables(self, loss_scale: float) -> None:
         while self._stepped < len(self._tables):
             table = self._tables[self._stepped]
-            proxy = proxy_of(table)
+            handle = handle_of(table)
             try:
-                table._step(1 if proxy.grad is None else proxy.grad.item() / loss_scale)
+                table._step(1 if handle.proxy.grad is None else handle.factor / loss_scale)
             except Exception as error:
                 error.add_note(
                     f"That is table {table.name!r}. Another step goes on from it, unless zero_grad comes first."
                 )
                 raise
-            proxy.grad = None
+            handle.forget_factor()
             self._stepped += 1
         self._stepped = 0
 
@@ -91,7 +106,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._stepped = 0
         for table in self._tables:
             table.zero_grad()
-            proxy_of(table).grad = None
+            handle_of(table).forget_factor()
 
     def state_dict(self) -> dict[str, Any]:
         """Only the groups' settings. `plait.nn.save` stores the state of the rows."""

@@ -10,22 +10,7 @@ import plait
 from comm.ranks import on_threads
 from plait import nn
 from plait.tables import FTRL, SGD, Adagrad, Adam, NonFiniteGradient, Storage, Table
-
-
-def with_dense_copy(table, rows=30):
-    return table, table.lookup(torch.arange(rows)).requires_grad_()
-
-
-def assert_same_rows(table, weight):
-    assert_close(table.lookup(torch.arange(len(weight)), train=False), weight.detach())
-
-
-def jagged(bags, weights=None):
-    lengths = torch.tensor([len(bag) for own in bags.values() for bag in own], dtype=torch.int32)
-    values = torch.tensor([id for own in bags.values() for bag in own for id in bag], dtype=torch.long)
-    return SimpleNamespace(
-        keys=lambda: list(bags), values=lambda: values, lengths=lambda: lengths, weights_or_none=lambda: weights
-    )
+from tables.modules import assert_same_rows, deduplicated, jagged, with_dense_copy
 
 
 def test_a_bag_matches_pytorchs_with_learned_weights_and_a_schedule():
@@ -76,13 +61,6 @@ def test_a_collection_orders_by_table_and_then_by_feature():
     with pytest.raises(ValueError, match=r"lacks the features \['y'\]"):
         collection(jagged({"x": [[100]], "z": [[100]]}))
     assert len(a) == 30
-
-
-def deduplicated(bags, inverse, weights=None):
-    batch = jagged(bags, weights)
-    batch.stride_per_key = lambda: [len(own) for own in bags.values()]
-    batch.inverse_indices_or_none = lambda: inverse and (list(inverse), torch.tensor([*inverse.values()]))
-    return batch
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
@@ -136,6 +114,68 @@ def test_a_batch_that_is_at_odds_with_itself_is_refused_and_makes_no_row(inverse
     with pytest.raises((ValueError, TypeError), match=message):
         nn.EmbeddingBagCollection([table], {"a": ["x", "y"]})(batch)
     assert len(table) == 0
+
+
+@pytest.mark.parametrize("inverse", [None, {"x": [2, 0, 1, 0], "y": [1, 1, 0, 1], "z": [0, 0, 0, 0]}])
+def test_a_collection_of_sequences_gives_each_id_its_row(inverse):
+    (a, a_weight), (b, b_weight) = (with_dense_copy(Table(3, name=name, optimizer=SGD(1))) for name in "ab")
+    bags = {"x": [[1, 2], [], [3]], "unused": [[99]], "y": [[4, 4, 5], [1]], "z": [[]]}
+    collection = nn.EmbeddingCollection([a, b], {"a": ["z", "x"], "b": ["y"]})
+    sequences = collection(deduplicated(bags, inverse, weights=jagged(bags).values() / 2))
+    assert list(sequences) == ["z", "x", "y"] and len(a) == len(b) == 30
+    for feature, weight in {"x": a_weight, "y": b_weight, "z": a_weight}.items():
+        own = [bags[feature][index] for index in inverse[feature]] if inverse else bags[feature]
+        ours, theirs = sequences[feature], [weight[bag] for bag in own]
+        assert_close(ours.to_dense(), theirs)
+        assert_close(ours.to_padded_dense(), torch.nn.utils.rnn.pad_sequence(theirs, batch_first=True))
+        assert ours.lengths().tolist() == ours.offsets().diff().tolist() == list(map(len, own))
+        assert ours.weights_or_none().tolist() == [id / 2 for bag in own for id in bag]
+        (ours.values().square().sum() + torch.cat(theirs).square().sum()).backward(retain_graph=True)
+    nn.TableOptimizer(collection).step()
+    assert_same_rows(a, a_weight - a_weight.grad)
+    assert_same_rows(b, b_weight - b_weight.grad)
+
+
+def test_a_models_type_is_that_of_its_results_while_rows_stay_f32():
+    table, weight = with_dense_copy(Table(4, optimizer=SGD(1e-4)))
+    model = torch.nn.Sequential(nn.EmbeddingBag(table), torch.nn.Linear(4, 1)).to(torch.bfloat16).to("cpu")
+    ids = torch.tensor([[1, 2], [3, 3]])
+    ours, theirs = model(ids), model[1](weight[ids].sum(1).bfloat16())
+    assert_close(ours, theirs, rtol=0, atol=0)
+    (ours + theirs).sum().backward()
+    table.step()
+    assert_close(table.lookup(torch.arange(30)), weight.detach() - 1e-4 * weight.grad, rtol=0, atol=1e-8)
+    assert [convert()[0](ids).dtype for convert in (model.double, model.float)] == [torch.float64, torch.float32]
+
+
+def test_pretrained_rows_give_what_pytorchs_give(tmp_path):
+    weight, ids = torch.randn(500, 8).index_fill(0, torch.tensor(3), 0), torch.tensor([[0, 3, 499], [7, 7, 3]])
+    storage = Storage(memory=4000, disk=tmp_path)
+    ours = nn.EmbeddingBag.from_pretrained(weight, mode="mean", padding_id=3, storage=storage, optimizer=Adam())
+    assert_close(ours(ids), torch.nn.EmbeddingBag.from_pretrained(weight, padding_idx=3)(ids))
+    assert not ours(ids).requires_grad
+    named = nn.Embedding.from_pretrained(weight.half(), ids=-(10**12) * torch.arange(500), freeze=False)
+    assert_close(rows := named(-(10**12) * ids), weight.half()[ids].float())
+    assert rows.requires_grad and len(named.table) == 500
+    for arguments, message in [
+        ({"embeddings": weight[0]}, r"\[rows, dim\]"),
+        ({"embeddings": weight[:2], "ids": [5, 5]}, "must be distinct"),
+        ({"embeddings": weight, "ids": [5]}, "one for each of 500 rows"),
+        ({"embeddings": weight, "padding_id": 0}, "holds other values"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            nn.Embedding.from_pretrained(**arguments)
+
+
+def test_ranks_may_bring_different_numbers_of_pretrained_rows(tmp_path):
+    weight = torch.randn(100, 4)
+
+    def run(comm):
+        own, storage = torch.arange(100).split([1, 99])[comm.rank], Storage(memory=1000, disk=tmp_path)
+        module = nn.Embedding.from_pretrained(weight[own], ids=own, comm=comm, storage=storage)
+        assert_close(module.table.export(), (np.arange(100), weight.numpy()), rtol=0, atol=0)
+
+    on_threads(2, run)
 
 
 @pytest.mark.parametrize("module", [nn.Embedding, nn.EmbeddingBag])
@@ -273,6 +313,20 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_model_alone(tmp_path):
         small_model()[0].table.save(tmp_path)
     with pytest.raises(TypeError, match=r"extra\.0\.when is a range"):
         nn.save(tmp_path, small_model(), [{"when": range(3)}])
+
+
+def test_rows_alone_load_where_their_optimizer_state_would_not_fit(tmp_path):
+    source, ids = small_model(), torch.arange(100).view(50, 2)
+    for _ in range(2):
+        source[0].table.step()
+        source(ids).sum().backward()
+    nn.save(tmp_path, source, "extra")
+    table = Table(4, optimizer=SGD(1), storage=Storage(memory=100 * 4 * 4))
+    target = torch.nn.Sequential(nn.EmbeddingBag(table, mode="mean"), torch.nn.Linear(4, 1))
+    assert nn.load(tmp_path, target, rows_only=True) == "extra"
+    table.step()
+    assert_close(target.eval()(ids), source.eval()(ids), rtol=0, atol=0)
+    assert table.optimizer == SGD(1)
 
 
 def test_a_state_dict_holds_the_rows_or_says_that_it_cannot(tmp_path):
