@@ -81,14 +81,13 @@ void BagPooler::weigh(const Bags& bags, std::optional<int64_t> padding_id, const
 void BagPooler::pool(const HostBackend& backend, const DistinctKeys& distinct, std::span<const uint32_t> slots,
                      RowMatrix<const float> rows, int64_t dim, RowMatrix<float> out) {
   members_.resize(distinct.ids().size());
+  // A pass of its own, since the rows would push what it reads out of the cache.
+  for_runs(std::ssize(members_), kKeysPerRun, [&](Interval run) { distinct.spread(slots, run, members_.data()); });
   if (starts_.empty()) {
-    return for_runs(count_, rows_per_run(dim), [&](Interval run) {
-      distinct.spread(slots, run, members_.data());
-      backend.copy_rows({rows, dim, slice(members_, run), out.from(run.begin)});
-    });
+    return for_runs(count_, rows_per_run(dim),
+                    [&](Interval run) { backend.copy_rows({rows, dim, slice(members_, run), out.from(run.begin)}); });
   }
   for_bag_runs(starts_, dim, [&](Interval run) {
-    distinct.spread(slots, {starts_[run.begin], starts_[run.end]}, members_.data());
     const BagSums bags{rows, members_.data(), weights_.empty() ? nullptr : weights_.data(), starts_};
     backend.sum_bags({bags.part(run.begin, run.size()), dim, out.from(run.begin)});
   });

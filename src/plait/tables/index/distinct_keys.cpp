@@ -109,6 +109,8 @@ const DistinctKeys::Groups& DistinctKeys::groups() {
     const Interval places = partition(p);
     const std::span<uint32_t> ends(starts + first_numbers_[p], starts + first_numbers_[p + 1]);
     std::ranges::fill(ends, 0);
+    // Writing in order brings these lines into the cache far sooner than the scattered writes below would.
+    std::ranges::fill(slice(groups_.positions, places), 0);
     for (const uint32_t number : slice(numbers_, places)) ++starts[number];
     std::inclusive_scan(ends.begin(), ends.end(), ends.begin(), std::plus(), static_cast<uint32_t>(places.begin));
     for (int64_t place = places.end - 1; place >= places.begin; --place)

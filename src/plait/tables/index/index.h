@@ -49,11 +49,11 @@ class Index {
   /// Calls `use(i, entry or null)` for each key, with many reads of memory under way.
   template <class Use>
   void find_each(std::span<const Key> keys, const Use& use) const {
-    constexpr size_t kAhead = 16;
-    for (size_t i = 0; i < std::min(kAhead, keys.size()); ++i) fetch(keys[i]);
-    for (size_t i = 0; i < keys.size(); ++i) {
-      if (i + kAhead < keys.size()) fetch(keys[i + kAhead]);
-      use(i, find(keys[i]));
+    // The reads start in bursts, since the CPU overlaps page walks only if their instructions are close together.
+    constexpr size_t kBurst = 32;
+    for (size_t first = 0, fetched = 0; first < keys.size(); first += kBurst) {
+      for (; fetched < std::min(first + 2 * kBurst, keys.size()); ++fetched) fetch(keys[fetched]);
+      for (size_t i = first; i < std::min(first + kBurst, keys.size()); ++i) use(i, find(keys[i]));
     }
   }
 

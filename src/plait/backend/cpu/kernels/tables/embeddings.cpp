@@ -14,22 +14,37 @@ constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 /// Prefetching this many rows ahead hides the latency of memory.
 constexpr int64_t kRowsAhead = 32;
 
-/// Prefetches the first few cache lines of a row. The CPU's own prefetcher fetches the rest.
+/// How much of a row is prefetched. The CPU's own prefetcher fetches the rest.
+constexpr int64_t kPrefetchedFloats = 8 * kLineFloats;
+constexpr int64_t kRowsPerBurst = 16;
+
+/// Prefetches the first line of each of a burst of rows. In a large table nearly every row misses the TLB, and the CPU
+/// overlaps page walks only if their instructions are close together.
+[[gnu::always_inline]] inline void prefetch_pages(RowMatrix<const float> rows, std::span<const uint32_t> members,
+                                                  int64_t first) {
+  for (int64_t i = first; i < std::min(first + kRowsPerBurst, std::ssize(members)); ++i)
+    prefetch_line(rows[members[i]]);
+}
+
 [[gnu::always_inline]] inline void prefetch_row(const float* row, int64_t width) {
-  for (int64_t column = 0; column < std::min(width, 8 * kLineFloats); column += kLineFloats)
+  for (int64_t column = 0; column < std::min(width, kPrefetchedFloats); column += kLineFloats)
     prefetch_line(row + column);
 }
 
 /// Sums `kVectors` vectors of a bag's columns in registers. The vector may be partial only if `kVectors` is 1.
-template <int kVectors, bool kWeighted, class Take>
+/// `kScattered` says that the rows may lie on many pages.
+template <int kVectors, bool kWeighted, bool kScattered, class Take>
 [[gnu::always_inline]] inline void sum_columns(const BagSums& bags, int64_t bag, int64_t column, int64_t width,
                                                const Take& take) {
   const int64_t lanes = kVectors > 1 ? kLanes : width - column;
   const int64_t last = int64_t{bags.starts.back()} - 1;
+  const RowMatrix<const float> columns{bags.rows.data + column, bags.rows.stride};
   std::array<Floats, kVectors> sums{};
   for (int64_t j = bags.starts[bag], end = bags.starts[bag + 1]; j < end; ++j) {
-    const float* ahead = bags.rows[bags.members[std::min(j + kRowsAhead, last)]] + column;
-    const float* row = bags.rows[bags.members[j]] + column;
+    if (kScattered && column == 0 && j % kRowsPerBurst == 0)
+      prefetch_pages(bags.rows, {bags.members, bags.starts.back()}, j + kRowsAhead + kRowsPerBurst);
+    const float* ahead = columns[bags.members[std::min(j + kRowsAhead, last)]];
+    const float* row = columns[bags.members[j]];
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
       if (v * kLanes % kLineFloats == 0) prefetch_line(ahead + v * kLanes);
@@ -42,31 +57,34 @@ template <int kVectors, bool kWeighted, class Take>
 }
 
 /// Calls `take(column, lanes, sum)` for each vector of a bag.
-template <bool kWeighted, class Take>
+template <bool kWeighted, bool kScattered, class Take>
 [[gnu::always_inline]] inline void sum_bag(const BagSums& bags, int64_t bag, int64_t width, const Take& take) {
   int64_t column = 0;
-  for (; width - column >= 8 * kLanes; column += 8 * kLanes) sum_columns<8, kWeighted>(bags, bag, column, width, take);
-  for (; width - column >= 4 * kLanes; column += 4 * kLanes) sum_columns<4, kWeighted>(bags, bag, column, width, take);
-  for (; column < width; column += kLanes) sum_columns<1, kWeighted>(bags, bag, column, width, take);
+  for (; width - column >= 8 * kLanes; column += 8 * kLanes)
+    sum_columns<8, kWeighted, kScattered>(bags, bag, column, width, take);
+  for (; width - column >= 4 * kLanes; column += 4 * kLanes)
+    sum_columns<4, kWeighted, kScattered>(bags, bag, column, width, take);
+  for (; column < width; column += kLanes) sum_columns<1, kWeighted, kScattered>(bags, bag, column, width, take);
 }
 
 template <bool kWeighted>
 bool sum_all_bags(const SumBagsArgs args) {
   Floats nan_check{};
   for (int64_t bag = 0; bag + 1 < std::ssize(args.bags.starts); ++bag) {
-    sum_bag<kWeighted>(args.bags, bag, args.width, [&, out = args.out[bag]](int64_t column, int64_t lanes, Floats sum) {
-      if (args.adds) sum += load_some(out + column, lanes);
-      nan_check += sum * 0.0F;
-      store_some(out + column, lanes, sum);
-    });
+    sum_bag<kWeighted, true>(args.bags, bag, args.width,
+                             [&, out = args.out[bag]](int64_t column, int64_t lanes, Floats sum) {
+                               if (args.adds) sum += load_some(out + column, lanes);
+                               nan_check += sum * 0.0F;
+                               store_some(out + column, lanes, sum);
+                             });
   }
   return sum_lanes(nan_check) == 0;
 }
 
 template <bool kWeighted>
 [[gnu::noinline]] void sum_one_bag(const BagSums& bags, int64_t bag, int64_t width, float* out) {
-  sum_bag<kWeighted>(bags, bag, width,
-                     [=](int64_t column, int64_t lanes, Floats sum) { store_some(out + column, lanes, sum); });
+  sum_bag<kWeighted, false>(bags, bag, width,
+                            [=](int64_t column, int64_t lanes, Floats sum) { store_some(out + column, lanes, sum); });
 }
 
 /// The highest power's coefficient comes first.
@@ -116,28 +134,40 @@ struct RowSegment {
   int64_t lanes;
 };
 
-/// Calls `update(w, state, g)` with each row's addresses.
+/// Calls `update(w, state, g, prefetch)` with each row's addresses. The update calls `prefetch(column)` for each of its
+/// vectors, so that later rows are fetched during the arithmetic and not between rows.
 template <class Update>
 void for_each_row(const UpdateRowsArgs args, const Update& update) {
-  constexpr size_t kUpdatesAhead = kRowsAhead / 2;  // Each update prefetches both a row and its state.
+  constexpr size_t kUpdatesAhead = kRowsAhead / 4;  // Each update prefetches both a row and its state.
   const bool sums = !args.bags.starts.empty();
   const auto sum = args.bags.weights != nullptr ? sum_one_bag<true> : sum_one_bag<false>;
   thread_local Buffer scratch;
   auto* summed = ensure_capacity<float>(scratch, args.width);
+  const int64_t moments = args.state.stride / args.width;
   for (size_t i = 0; i < args.slots.size(); ++i) {
+    if (i % kRowsPerBurst == 0) {
+      prefetch_pages(args.values, args.slots, i + kUpdatesAhead + kRowsPerBurst);
+      prefetch_pages(args.state, args.slots, i + kUpdatesAhead + kRowsPerBurst);
+    }
     const uint32_t ahead = args.slots[std::min(i + kUpdatesAhead, args.slots.size() - 1)];
-    prefetch_row(args.values[ahead], args.width);
-    prefetch_row(args.state[ahead], args.state.stride);
+    const auto prefetch = [=, row = args.values[ahead], state = args.state[ahead], width = args.width](int64_t column) {
+      if (column % kLineFloats != 0 || column >= kPrefetchedFloats) return;
+      prefetch_line(row + column);
+      if (moments > 0) prefetch_line(state + column);
+      if (moments > 1) prefetch_line(state + width + column);
+    };
     if (sums) sum(args.bags, i, args.width, summed);
-    update(args.values[args.slots[i]], args.state[args.slots[i]], sums ? summed : args.gradients[i]);
+    update(args.values[args.slots[i]], args.state[args.slots[i]], sums ? summed : args.gradients[i], prefetch);
   }
 }
 
 /// w = formula(w, g, first half of the state, second half)
 template <class Formula>
 void update_elements(const UpdateRowsArgs& args, const Formula& formula) {
-  for_each_row(args, [=, width = args.width, scale = args.scale](float* row, float* state, const float* gradient) {
+  for_each_row(args, [=, width = args.width, scale = args.scale](float* row, float* state, const float* gradient,
+                                                                 auto prefetch) {
     for (int64_t column = 0; column < width; column += kLanes) {
+      prefetch(column);
       const int64_t lanes = width - column;
       const RowSegment w{row + column, lanes};
       const auto moment = [=](int which) { return RowSegment{state + which * width + column, lanes}; };
@@ -147,21 +177,22 @@ void update_elements(const UpdateRowsArgs& args, const Formula& formula) {
 }
 
 void update_rowwise(const UpdateRowsArgs& args) {
-  for_each_row(
-      args, [rule = args.rule, width = args.width, scale = args.scale](float* row, float* sum, const float* gradient) {
-        const auto g = [&](int64_t column) {
-          return load_some(gradient + column, width - column) * scale +
-                 rule.decay * load_some(row + column, width - column);
-        };
-        Floats squares{};
-        for (int64_t column = 0; column < width; column += kLanes) squares += g(column) * g(column);
-        *sum += sum_lanes(squares) / static_cast<float>(width);
-        const float rate = rule.lr / (std::sqrt(*sum) + rule.eps);
-        for (int64_t column = 0; column < width; column += kLanes) {
-          const RowSegment w{row + column, width - column};
-          w.set(Floats(w) * rule.retention - rate * g(column));
-        }
-      });
+  for_each_row(args, [rule = args.rule, width = args.width, scale = args.scale](float* row, float* sum,
+                                                                                const float* gradient, auto prefetch) {
+    const auto g = [&](int64_t column) {
+      return load_some(gradient + column, width - column) * scale +
+             rule.decay * load_some(row + column, width - column);
+    };
+    Floats squares{};
+    for (int64_t column = 0; column < width; column += kLanes) squares += g(column) * g(column);
+    *sum += sum_lanes(squares) / static_cast<float>(width);
+    const float rate = rule.lr / (std::sqrt(*sum) + rule.eps);
+    for (int64_t column = 0; column < width; column += kLanes) {
+      prefetch(column);
+      const RowSegment w{row + column, width - column};
+      w.set(Floats(w) * rule.retention - rate * g(column));
+    }
+  });
 }
 
 }  // namespace
@@ -179,6 +210,7 @@ float largest_magnitude(std::span<const float> values) {
 void copy_rows(const CopyRowsArgs& args) {
   const auto [rows, width, members, out] = args;
   for (size_t i = 0; i < members.size(); ++i) {
+    if (i % kRowsPerBurst == 0) prefetch_pages(rows, members, i + kRowsAhead + kRowsPerBurst);
     prefetch_row(rows[members[std::min(i + kRowsAhead, members.size() - 1)]], width);
     const float* row = rows[members[i]];
     for (int64_t column = 0; column < width; column += kLanes) {
