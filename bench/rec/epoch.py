@@ -16,7 +16,9 @@ from plait.rec import Settings
 from plait.rec._batches import Batch
 from plait.rec._events import Events, Integers
 from plait.rec._learner import Learner
-from plait.rec._model import BETAS, sampled_loss
+from plait.rec._log import Log
+from plait.rec._loss import sampled_loss
+from plait.rec._model import BETAS
 
 EVENTS, ITEMS = 40_000, 12_000
 
@@ -54,7 +56,7 @@ class Plain:
         return functional.normalize(x[live])
 
     def step(self, windows: Integers, epoch: int, step: int) -> None:
-        batch, targets, negatives = self.learner.draw(windows, epoch, step)
+        batch, _, targets, negatives, _ = self.learner.draw(windows, epoch, step)
         rows = functional.embedding(torch.cat([targets, negatives]), self.items)
         self.layers.train()
         (
@@ -66,7 +68,8 @@ class Plain:
 
 def work(median_length: int) -> Work:
     settings = Settings()
-    learner = Learner(generated_events(median_length), settings, None, plait.comm.init())
+    log = Log(generated_events(median_length))
+    learner = Learner(log, log.split.training_ends, None, settings, None, plait.comm.init())
     plain, plan = Plain(learner, settings), learner.plan(1)
     batch = learner.draw(plan[0], 1, 0)[0]
     plain.layers.eval()

@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
   arguments.cpp backend.cpp checkpoint.cpp comm.cpp core.cpp elements.cpp forced_text_tokenizer.cpp generate.cpp
-  grammars.cpp module.cpp ops.cpp parallel.cpp predictions.cpp tables.cpp tokenizers.cpp transport.cpp)
+  grammars.cpp module.cpp ops.cpp parallel.cpp predictions.cpp ranking.cpp tables.cpp tokenizers.cpp transport.cpp)
 # Names from several strands would clash in one batch.
 set_source_files_properties(tables.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 plait_link_objects(_native)

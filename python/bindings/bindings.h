@@ -19,6 +19,7 @@ void bind_ops(nb::module_& module);
 void bind_comm(nb::module_& module);
 void bind_parallel(nb::module_& module);
 void bind_tables(nb::module_& module);
+void bind_ranking(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_generate(nb::module_& module);
 void bind_predictions(nb::module_& module);

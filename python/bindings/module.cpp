@@ -11,6 +11,7 @@ NB_MODULE(_native, module) {
   plait::python::bind_comm(module);
   plait::python::bind_parallel(module);
   plait::python::bind_tables(module);
+  plait::python::bind_ranking(module);
   plait::python::bind_grammars(module);
   plait::python::bind_checkpoint(module);
   plait::python::bind_generate(module);

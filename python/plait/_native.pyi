@@ -24,6 +24,22 @@ class SystemInfo(TypedDict):
     memory: int
     families: list[str]
 
+class ItemMatrix:
+    def __init__(self, items: int, width: int, /) -> None: ...
+    def set_rows(self, first: int, rows: Any, threads: int, /) -> None: ...
+    def top(
+        self,
+        queries: Any,
+        biases: Any,
+        first_item: int,
+        excluded: Any,
+        offsets: Any,
+        scores: Any,
+        numbers: Any,
+        threads: int,
+        /,
+    ) -> None: ...
+
 class CudaInfo(TypedDict):
     built: str | None
     gpus: list[str]

@@ -22,8 +22,17 @@ def commands(page):
 
 def serve_arguments(command):
     """What follows `plait serve`, if the command is that."""
+    return _arguments_after(command, ["plait", "serve"])
+
+
+def rec_serve_arguments(command):
+    return _arguments_after(command, ["plait", "rec", "serve"])
+
+
+def _arguments_after(command, start):
     words = shlex.split(command)
-    return words[2:] if len(words) > 2 and (Path(words[0]).name, words[1]) == ("plait", "serve") else None
+    is_that = len(words) > len(start) and [Path(words[0]).name, *words[1 : len(start)]] == start
+    return words[len(start) :] if is_that else None
 
 
 def run_command(command, timeout=TIMEOUT):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from manual import PAGES, ROOT, SERVER_URL, blocks, commands, run_command, serve_arguments
+from manual import PAGES, ROOT, SERVER_URL, blocks, commands, rec_serve_arguments, run_command, serve_arguments
 from plait import _native
 from processes import run_python
 from serve.servers import serving
@@ -67,6 +67,8 @@ def test_commands(prepare, page):
             prepare(command)
             if arguments := serve_arguments(command):
                 url = servers.enter_context(serving(*arguments)).url
+            elif arguments := rec_serve_arguments(command):
+                url = servers.enter_context(serving(*arguments, command=("rec", "serve"))).url
             else:
                 run_command(command.replace(SERVER_URL, url))
 

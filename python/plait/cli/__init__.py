@@ -38,9 +38,11 @@ def _application() -> typer.Typer:
     bench = typer.Typer(help="Measure speed on this machine.")
     bench.command("generate")(_bench.generate)
     bench.command("comm")(_bench_comm.comm_command)
-    rec = typer.Typer(help="Recommend each user's next items, from a file of events.")
+    rec = typer.Typer(help="Recommend each user's next items, from files of events.")
     rec.command()(_rec.train)
     rec.command()(_rec.suggest)
+    rec.command()(_rec.similar)
+    rec.command()(_rec.serve)
 
     plait = typer.Typer(
         help="Run large generative and sparse models on the hardware you already have.",

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from plait.cli import _flags
+from plait.cli import _flags, _serving
 from plait.cli._flags import flag
 from plait.cli._loading import Loader
 from plait.cli._terminal import report
@@ -17,15 +17,11 @@ def serve(
     context: typer.Context,
     model: _flags.Model,
     *,
-    host: Annotated[str, flag(None, "ADDRESS", "Where to listen; 0.0.0.0 is everywhere.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any that is free.")] = 8000,
-    api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", envvar="PLAIT_API_KEY", help="What clients must send.")
-    ] = None,
+    host: _serving.Host = "127.0.0.1",
+    port: _serving.Port = 8000,
+    api_key: _serving.ApiKey = None,
     served_model_name: Annotated[str | None, flag(None, "NAME", "What clients call it. By default, MODEL.")] = None,
-    allow_origin: Annotated[
-        list[str] | None, flag(None, "URL", "Let this site's pages call the server (CORS); repeatable.")
-    ] = None,
+    allow_origin: _serving.AllowOrigin = None,
     lora: Annotated[
         list[str] | None, flag(None, "NAME=PATH", "Also serve the model with this adapter, as NAME; repeatable.")
     ] = None,
@@ -44,8 +40,7 @@ def serve(
     """Serve a model to OpenAI's and Anthropic's clients, and to a browser."""
     from plait.serve._listener import listen, url_of
 
-    if api_key is not None and not api_key.strip():
-        context.fail("--api-key must not be empty")
+    _serving.check_api_key(context, api_key)
     name = served_model_name or model
     adapters: dict[str, str] = {}
     for given in lora or ():
@@ -62,13 +57,9 @@ def serve(
 
     # Other commands start sooner without FastAPI.
     from plait.serve._app import make_app
-    from plait.serve._guard import Access, is_loopback
     from plait.serve._model import Model
     from plait.serve._server import run
 
-    origins = [origin.rstrip("/") for origin in allow_origin or ()]
-    access = Access(api_key, origins, is_local=is_loopback(listener.getsockname()[0]))
-    if not access.is_local and api_key is None:
-        report(f"plait: warning: anyone who can reach {host} may use the model; set --api-key or PLAIT_API_KEY")
+    access = _serving.access_to(listener, host, api_key, allow_origin)
     app = make_app(Model(generator, name, list(adapters)), access)
     run(app, listener, on_ready=lambda: report(f"Serving {name} at {url_of(listener)}"))

@@ -14,6 +14,7 @@ from plait.rec._events import Events, Integers, ranges
 @dataclass
 class Batch:
     items: Tensor
+    actions: Tensor | None
     seconds: Tensor
     positions: Tensor
     offsets: Tensor
@@ -24,7 +25,8 @@ def batch_of(events: Events, starts: Integers, ends: Integers) -> Batch:
     places, offsets = ranges(starts, ends)
     positions = places - numpy.repeat(starts, ends - starts)
     items, seconds = torch.from_numpy(events.items[places]), torch.from_numpy(events.seconds[places])
-    return Batch(items, seconds, torch.from_numpy(positions), torch.from_numpy(offsets), places)
+    actions = None if events.actions is None else torch.from_numpy(events.actions[places]).long()
+    return Batch(items, actions, seconds, torch.from_numpy(positions), torch.from_numpy(offsets), places)
 
 
 def cut_by_tokens(lengths: Integers, tokens: int) -> Iterator[slice]:
@@ -34,9 +36,10 @@ def cut_by_tokens(lengths: Integers, tokens: int) -> Iterator[slice]:
     return (slice(*pair) for pair in pairwise(cuts))
 
 
-def training_windows(events: Events, max_length: int) -> tuple[Integers, Integers]:
-    """Starts and ends that cover each training event that has a next one, counted back from the latest."""
-    firsts, lasts = events.offsets[:-1], events.training_ends - 1
+def training_windows(events: Events, user_ends: Integers, max_length: int) -> tuple[Integers, Integers]:
+    """Starts and ends that cover each event with a later target before its user's end, counted back from the latest."""
+    firsts, targets_before = events.offsets[:-1], numpy.searchsorted(events.targets, user_ends)
+    lasts = numpy.maximum(firsts, numpy.where(targets_before > 0, events.targets[targets_before - 1], 0))
     counts = -((firsts - lasts) // max_length)
     back, _ = ranges(numpy.zeros_like(counts), counts)
     ends = numpy.repeat(lasts, counts) - back * max_length

@@ -1,8 +1,11 @@
-"""Which columns of an event file hold the user, the item and the time."""
+"""Which columns of a file hold what."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from plait.rec._ids import MISSING
 
 # Without case, spaces or punctuation. A name in the second group counts only if none in the first is there.
 USUAL_NAMES = {
@@ -17,24 +20,49 @@ USUAL_NAMES = {
     ),
 }
 
+_LIKE_A_TIME = re.compile(r"[-+]?\d.*|.*\d{4}.*")
+
+
+class Layout(Protocol):
+    """What a kind of file must hold."""
+
+    row_noun: ClassVar[str]
+    fewest_columns: ClassVar[int]
+    separator_advice: ClassVar[str]
+
+    def candidates(self, header: Sequence[str]) -> dict[str, list[int]]:
+        """For each role, the columns that could have it."""
+
+    def places(self, header: Sequence[str], where: str) -> list[int]:
+        """The columns to read."""
+
+    def could_be_a_row(self, texts: list[str]) -> bool: ...
+
+    def is_header(self, texts: list[str]) -> bool: ...
+
 
 @dataclass(frozen=True)
 class Columns:
-    """Each is a name, a number from 1, or None for any of the usual names."""
+    """The layout of events. Each is a name, a number from 1, or None for any of the usual names, or for no action."""
 
     user: str | None = None
     item: str | None = None
     time: str | None = None
+    action: str | None = None
+
+    row_noun: ClassVar[str] = "an event"
+    fewest_columns: ClassVar[int] = len(USUAL_NAMES)
+    separator_advice: ClassVar[str] = "; give the separator with --sep"
 
     @property
-    def are_numbers(self) -> bool:
-        return all(given and given.isdecimal() for given in vars(self).values())
+    def _roles(self) -> dict[str, str | None]:
+        return {role: given for role, given in vars(self).items() if role in USUAL_NAMES or given is not None}
 
     def candidates(self, header: Sequence[str]) -> dict[str, list[int]]:
-        return {role: _places_of(role, given, header) for role, given in vars(self).items()}
+        return {role: places_of(role, given, header) for role, given in self._roles.items()}
 
     def places(self, header: Sequence[str], where: str) -> list[int]:
-        """The user's, the item's and the time's; or if the time has a column for the date, that and then its own."""
+        """In the order of the roles. If the time has a column for the date, that is its place, and its own is last."""
         found, clock = self.candidates(header), []
         if sorted(_plain(header[place]) for place in found["time"]) == ["date", "time"]:
             date, *clock = sorted(found["time"], key=lambda place: _plain(header[place]))
@@ -43,16 +71,26 @@ class Columns:
             given = getattr(self, role)
             if not places:
                 wanted = f"column {given!r}" if given else f"{role} column"
-                raise ValueError(f"{where}: there is no {wanted} among {_listed(header)}; name it with --{role}")
+                raise ValueError(f"{where}: there is no {wanted} among {listed(header)}; name it with --{role}")
             if len(places) > 1:
-                names = _listed([header[place] for place in places])
+                names = listed([header[place] for place in places])
                 raise ValueError(f"{where}: the {role} column could be any of {names}; pick one with --{role}")
-        if len({places[0] for places in found.values()}) < len(found):
+        chosen = [places[0] for places in found.values()]
+        if len(set(chosen[:3])) < 3:
             raise ValueError(f"{where}: the user, the item and the time must be three different columns")
-        return [places[0] for places in found.values()] + clock
+        if len(set(chosen)) < len(chosen):
+            raise ValueError(f"{where}: the action must have a column of its own")
+        return chosen + clock
+
+    def could_be_a_row(self, texts: list[str]) -> bool:
+        return all(texts) and texts[2][0].isdigit()
+
+    def is_header(self, texts: list[str]) -> bool:
+        are_numbers = all(given and given.isdecimal() for given in self._roles.values())
+        return not (are_numbers and (texts[2] in MISSING or _LIKE_A_TIME.fullmatch(texts[2])))
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:30])
 
 
@@ -61,12 +99,12 @@ def _plain(name: str) -> str:
     return re.sub(r":(token|float)$|[\W_]", "", name.casefold())
 
 
-def _places_of(role: str, given: str | None, header: Sequence[str]) -> list[int]:
+def places_of(role: str, given: str | None, header: Sequence[str]) -> list[int]:
     if given is not None and given.isdecimal():
         return [int(given) - 1] if 1 <= int(given) <= len(header) else []
     if given in header:
         return [place for place, name in enumerate(header) if name == given]
-    for names in [[_plain(given)]] if given else map(str.split, USUAL_NAMES[role]):
+    for names in [[_plain(given)]] if given else map(str.split, USUAL_NAMES.get(role, ())):
         if places := [place for place, name in enumerate(header) if _plain(name) in names]:
             return places
     return []

@@ -1,4 +1,4 @@
-"""The output folder: one checkpoint, with the best model so far and all that training needs to go on.
+"""The output folder: one checkpoint, with the model that suggests and all that training needs to go on.
 
 docs/recommending.md defines it.
 """
@@ -13,13 +13,20 @@ import torch
 
 import plait
 from plait import nn
+from plait.comm import Communicator
 from plait.nn._checkpoint import read_extra
+from plait.rec._catalogue import Catalogue
 from plait.rec._events import Events
+from plait.rec._log import Log
 from plait.rec._model import NextItemModel
 from plait.rec._settings import Settings
+from plait.tables import Storage
 
 FORMAT = "plait-rec"
-VERSION = 1
+VERSION = 2
+
+# Version 1 had no actions, attributes or warm starts, and its best model never went on to the held-out events.
+_ADDED_IN_VERSION_2 = {"names": b"[[], [], null]", "catalogue": None, "is_new": None, "measured": None}
 
 
 class Epoch(NamedTuple):
@@ -45,32 +52,40 @@ class Progress:
 @dataclass
 class Contents:
     settings: Settings
-    events: Events
+    log: Log
     progress: Progress
     # Of the model that is still learning.
     weights: dict[str, Any]
     optimizer: dict[str, Any]
+    # Once the best model has gone on to learn the held-out events: the dense weights that it had before.
+    measured: dict[str, Any] | None
+    version: int = VERSION
 
 
-def _holder(best: NextItemModel, learning: NextItemModel | None) -> torch.nn.Module:
-    """Suggesting loads only the best model's table."""
-    return torch.nn.ModuleDict({"best": best} | ({"learning": learning.items} if learning else {}))
+def _holder(best: NextItemModel, others: tuple[NextItemModel, ...]) -> torch.nn.Module:
+    """The others' dense weights are in the extra, so that suggesting needs no model but the best."""
+    tables = torch.nn.ModuleList(module for model in others for module in model.table_modules)
+    return torch.nn.ModuleDict({"best": best, "others": tables})
 
 
-def write(folder: Path, contents: Contents, best: NextItemModel, learning: NextItemModel) -> None:
-    events = contents.events
+def write(folder: Path, contents: Contents, best: NextItemModel, *others: NextItemModel) -> None:
+    events, catalogue = contents.log.events, contents.log.catalogue
     extra = {
         "format": FORMAT,
         "version": VERSION,
         "settings": asdict(contents.settings),
         "ids": json.dumps([events.user_ids, events.item_ids]).encode(),
-        "events": {"offsets": events.offsets, "items": events.items, "seconds": events.seconds},
+        "names": json.dumps([events.action_names, events.predicted, catalogue and catalogue.attributes]).encode(),
+        "events": {name: getattr(events, name) for name in ("offsets", "items", "seconds", "actions")},
+        "catalogue": catalogue and {"offsets": catalogue.offsets, "numbers": catalogue.numbers},
+        "is_new": contents.log.is_new,
         "curve": contents.progress.curve,
         "losses": numpy.array(contents.progress.losses),
         "weights": contents.weights,
         "optimizer": contents.optimizer,
+        "measured": contents.measured,
     }
-    nn.save(folder, _holder(best, learning), extra)
+    nn.save(folder, _holder(best, others), extra)
 
 
 def _contents(folder: Path, extra: Any) -> Contents:
@@ -80,10 +95,14 @@ def _contents(folder: Path, extra: Any) -> Contents:
         raise plait.CheckpointError(
             f"{folder} is from a newer release: its format is version {extra['version']}, above {VERSION}"
         )
+    extra = _ADDED_IN_VERSION_2 | extra
+    action_names, predicted, attributes = json.loads(extra["names"])
     user_ids, item_ids = json.loads(extra["ids"])
+    events = Events(user_ids, item_ids, **extra["events"], action_names=action_names, predicted=predicted)
+    catalogue = extra["catalogue"] and Catalogue([(name, value) for name, value in attributes], **extra["catalogue"])
     progress = Progress([Epoch(*epoch) for epoch in extra["curve"]], extra["losses"].tolist())
-    events = Events(user_ids, item_ids, **extra["events"])
-    return Contents(Settings(**extra["settings"]), events, progress, extra["weights"], extra["optimizer"])
+    log, settings = Log(events, catalogue, extra["is_new"]), Settings(**extra["settings"])
+    return Contents(settings, log, progress, extra["weights"], extra["optimizer"], extra["measured"], extra["version"])
 
 
 def peek(folder: Path) -> Contents:
@@ -91,5 +110,18 @@ def peek(folder: Path) -> Contents:
     return _contents(folder, read_extra(folder))
 
 
-def read(folder: Path, best: NextItemModel, learning: NextItemModel | None = None) -> Contents:
-    return _contents(folder, nn.load(folder, _holder(best, learning)))
+def read(folder: Path, best: NextItemModel, *others: NextItemModel) -> Contents:
+    return _contents(folder, nn.load(folder, _holder(best, others)))
+
+
+def read_best(folder: Path, storage: Storage | None, comm: Communicator | None) -> tuple[NextItemModel, Contents]:
+    """The model that suggests, and no other's rows."""
+    place = folder.resolve() if folder.is_symlink() else folder  # A link may move on to another model meanwhile.
+    outline = peek(place)
+    with torch.random.fork_rng([]):
+        model = NextItemModel(outline.settings, outline.log, "best", storage, comm).eval().requires_grad_(False)
+    del outline
+    contents = read(place, model)
+    if not contents.progress.curve and contents.measured is None:
+        raise plait.CheckpointError(f"{folder} has no model yet: its first epoch has not finished")
+    return model, contents

@@ -1,32 +1,51 @@
-"""The next-item model, and its loss."""
+"""The next-item model."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
+import numpy
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding, normalize
 
 from plait import nn
 from plait.comm import Communicator
-from plait.rec._batches import Batch
+from plait.nn._table_module import dense_only
+from plait.rec._batches import Batch, batch_of, cut_by_tokens, skipped_events
+from plait.rec._events import MAX_ACTIONS, Events, Integers
+from plait.rec._log import Log
 from plait.rec._settings import Settings
 from plait.tables import SGD, Adam, Storage, Table, TruncatedNormal
 
 BETAS = (0.9, 0.98)
+# How often training hides the row of an item that has attributes, so that those learn to stand for an item alone.
+ROW_DROPOUT = 0.2
+TOKENS_AT_ONCE = 4096
+
+# The model that training changes; the one that suggests; and the one that was tested, once that is another.
+Role = Literal["learning", "best", "measured"]
 
 
 class NextItemModel(torch.nn.Module):
-    """After each event it has a state, whose cosine with an item's row is that item's score.
+    """After each event it has a state, whose cosine with an item's vector is that item's score.
 
     A query has its own event's time, not the next one's, which is unknown when suggesting.
     """
 
-    def __init__(self, settings: Settings, table: Table) -> None:
+    def __init__(
+        self, settings: Settings, log: Log, role: Role, storage: Storage | None, comm: Communicator | None
+    ) -> None:
         super().__init__()
-        self.table = table
-        self.items = nn.Embedding(table)
+        self.settings, self.catalogue, self.item_count = settings, log.catalogue, len(log.events.item_ids)
+        self.rank, self.ranks = (comm.rank, comm.size) if comm else (0, 1)
+        self.budget = storage._budget if storage else None
+        admit_after = settings.admit_after if role == "learning" and settings.admit_after > 1 else None
+        self.table = _table("items", role, settings, storage=storage, comm=comm, admit_after=admit_after)
+        self.items = nn.Embedding(self.table)
+        self.attributes = None
+        if log.catalogue is not None:
+            self.attributes = nn.EmbeddingBag(_table("attributes", role, settings, comm=comm), include_last_offset=True)
         self.positions = torch.nn.Embedding(settings.max_length, settings.dim)
         torch.nn.init.normal_(self.positions.weight, std=1 / math.sqrt(settings.dim))
         self.dropout = torch.nn.Dropout(settings.dropout)
@@ -34,75 +53,80 @@ class NextItemModel(torch.nn.Module):
         self.layers: Any = torch.nn.ModuleList(
             nn.HSTULayer(settings.dim, dropout=settings.dropout, **options) for _ in range(settings.layers)
         )
+        has_actions = log.events.actions is not None
+        self.actions = torch.nn.Parameter(torch.zeros(MAX_ACTIONS, settings.dim)) if has_actions else None
 
-    def embed(self, items: Tensor, positions: Tensor) -> Tensor:
-        x: Tensor = self.dropout(self.items(items) * math.sqrt(self.table.dim) + self.positions(positions))
-        return x
+    @property
+    def table_modules(self) -> list[nn.Embedding | nn.EmbeddingBag]:
+        return [self.items] if self.attributes is None else [self.items, self.attributes]
+
+    def with_attributes(self, items: Tensor, rows: Tensor) -> Tensor:
+        """An item's vector is its own row plus those of its attributes."""
+        if self.catalogue is None or self.attributes is None:
+            return rows
+        numbers, offsets = map(torch.from_numpy, self.catalogue.bags(items.numpy()))
+        if self.training:
+            rows = rows * ((torch.rand(len(items)) >= ROW_DROPOUT) | (offsets.diff() == 0))[:, None]
+        vectors: Tensor = rows + self.attributes(numbers, offsets)
+        return vectors
+
+    def embed(self, items: Tensor, actions: Tensor | None, positions: Tensor) -> Tensor:
+        x = self.with_attributes(items, self.items(items)) * math.sqrt(self.table.dim) + self.positions(positions)
+        if actions is not None and self.actions is not None:
+            x = x + embedding(actions, self.actions) * math.sqrt(self.table.dim)
+        dropped: Tensor = self.dropout(x)
+        return dropped
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self.embed(batch.items, batch.positions)
+        x = self.embed(batch.items, batch.actions, batch.positions)
         for layer in self.layers:
             x = layer(x, batch.offsets, batch.seconds, query_times=batch.seconds)
         return normalize(x)
 
+    @torch.no_grad()
+    def last_states(self, events: Events, starts: Integers, ends: Integers) -> Tensor:
+        """Of this rank's share of some histories: every `ranks`th one, from its own number on."""
+        starts = starts + skipped_events(ends - starts, self.settings.max_length)
+        states = []
+        # A budget need hold no more items than a batch of training has.
+        for run in cut_by_tokens(ends - starts, self.settings.batch_size if self.budget else TOKENS_AT_ONCE):
+            own = numpy.arange(run.start + (self.rank - run.start) % self.ranks, run.stop, self.ranks)
+            batch = batch_of(events, starts[own], ends[own])
+            states.append(self(batch)[batch.offsets[1:] - 1])
+        return torch.cat(states)
+
+    @torch.no_grad()
     def directions(self, items: Tensor) -> Tensor:
-        """Their unit vectors, for scoring."""
-        return normalize(self.table.lookup(items, train=False))
+        """Their unit vectors, for scoring. An item of which the model knows nothing has zeros."""
+        return normalize(self.with_attributes(items, self.table.lookup(items, train=False)))
+
+    def pieces(self, numbers: Tensor) -> Sequence[Tensor]:
+        """As many as one lookup should take: enough for speed, if the budget holds them."""
+        return torch.split(numbers, max(min(4096, (self.budget or 2**63) // (3 * 4 * self.table.dim)), 1))
+
+    def dense_state(self) -> dict[str, Tensor]:
+        with dense_only():
+            return self.state_dict()
+
+    def set_dense_state(self, state: dict[str, Tensor]) -> None:
+        with dense_only():
+            self.load_state_dict(state)
+
+    def copy_from(self, source: "NextItemModel") -> None:
+        """Its weights and rows, without any optimizer's state. It may know fewer items and attributes."""
+        self.set_dense_state(source.dense_state())
+        counts = [self.item_count, len(self.catalogue.attributes) if self.catalogue else 0]
+        for own, theirs, count in zip(self.table_modules, source.table_modules, counts, strict=False):
+            for piece in self.pieces(torch.arange(count)):
+                ids = piece[self.rank :: self.ranks]
+                rows = theirs.table.lookup(ids, train=False)
+                # An id with no row on either side must go on having none, so that training gives it its first values.
+                has_row = rows.any(1) | own.table.lookup(ids, train=False).any(1)
+                own.table.assign(ids[has_row], rows[has_row])
 
 
-def learning_table(settings: Settings, storage: Storage | None, comm: Communicator | None) -> Table:
-    return Table(
-        settings.dim,
-        name="items",
-        optimizer=Adam(settings.lr, betas=BETAS),
-        initializer=TruncatedNormal(std=0.02),
-        seed=settings.seed,
-        admit_after=settings.admit_after if settings.admit_after > 1 else None,
-        storage=storage,
-        comm=comm,
-    )
-
-
-def rows_at_once(settings: Settings, storage: Storage | None) -> int:
-    """How many items are scored or copied in one lookup: enough for speed, if the budget holds them."""
-    budget = storage._budget if storage else None
-    return max(min(4096, (budget or 2**63) // (3 * 4 * settings.dim)), 1)
-
-
-def best_table(settings: Settings, storage: Storage | None, comm: Communicator | None) -> Table:
-    return Table(settings.dim, name="best items", optimizer=SGD(), storage=storage, comm=comm)
-
-
-class _SampledSoftmax(torch.autograd.Function):
-    """Cosines are bounded, so their exponentials need no maximum taken out, which saves passes over them."""
-
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, positives: Tensor, negatives: Tensor, hits: tuple[Tensor, Tensor]) -> Tensor:
-        weights = (states @ negatives.T).exp_()
-        weights[hits] = 0
-        right = (states * positives).sum(1, keepdim=True)
-        wrong = weights.sum(1, keepdim=True)
-        total = wrong + right.exp()
-        ctx.save_for_backward(states, positives, negatives, weights, wrong, total)
-        return (total.log() - right).sum()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        states, positives, negatives, weights, wrong, total = ctx.saved_tensors
-        share = grad / total
-        return (
-            share * (weights @ negatives - wrong * positives),
-            -share * wrong * states,
-            weights.T @ (share * states),
-            None,
-        )
-
-
-def sampled_loss(states: Tensor, rows: Tensor, targets: Tensor, negatives: Tensor, temperature: float) -> Tensor:
-    """Summed over the states. `rows` are the targets' and then those of the shared negatives, which ascend."""
-    places = torch.searchsorted(negatives, targets).clamp(max=len(negatives) - 1)
-    [hit] = torch.nonzero(negatives[places] == targets, as_tuple=True)
-    directions = normalize(rows).split([len(targets), len(negatives)])
-    loss: Tensor = _SampledSoftmax.apply(states / temperature, *directions, (hit, places[hit]))
-    return loss
+def _table(name: str, role: Role, settings: Settings, **options: Any) -> Table:
+    if role != "learning":
+        return Table(settings.dim, name=f"{role} {name}", optimizer=SGD(), **options)
+    optimizer, initializer = Adam(settings.lr, betas=BETAS), TruncatedNormal(std=0.02)
+    return Table(settings.dim, name=name, optimizer=optimizer, initializer=initializer, seed=settings.seed, **options)

@@ -1,4 +1,4 @@
-"""Event files in Parquet."""
+"""Files of events or items in Parquet."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from urllib.parse import unquote
 
-from plait.rec._columns import Columns
+from plait.rec._columns import Layout
 
 _OWN_COLUMNS = "read_parquet(?, hive_partitioning = false)"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -17,8 +17,8 @@ def is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
-def rows(path: Path, columns: Columns) -> Iterator[tuple[int, list[str]]]:
-    """Each row's number, and its texts at `Columns.places`."""
+def rows(path: Path, columns: Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each row's number, and its texts at `Layout.places`."""
     import duckdb
 
     try:
@@ -28,12 +28,12 @@ def rows(path: Path, columns: Columns) -> Iterator[tuple[int, list[str]]]:
             names = [column[0] for column in described]
             partition = _partition(path, columns, names)
             texts, constants = [], []
-            for role, place in enumerate(columns.places([*names, *partition], str(path))):
+            for place in columns.places([*names, *partition], str(path)):
                 text = f"coalesce(trim(#{place + 1}::VARCHAR), '')"
                 if place >= len(names):
                     text = "?"
                     constants.append([*partition.values()][place - len(names)])
-                elif role < 2 and described[place][1] in ("FLOAT", "DOUBLE"):  # As pandas stores ids beside gaps.
+                elif described[place][1] in ("FLOAT", "DOUBLE"):  # As pandas stores ids beside gaps.
                     text = rf"regexp_replace({text}, '\.0$', '')"
                 texts.append(text)
             chosen = database.execute(f"SELECT {', '.join(texts)} FROM {_OWN_COLUMNS}", [*constants, pattern])
@@ -42,8 +42,8 @@ def rows(path: Path, columns: Columns) -> Iterator[tuple[int, list[str]]]:
         raise ValueError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def _partition(path: Path, columns: Columns, names: list[str]) -> dict[str, str]:
-    """The values of folders such as `date=2024-01-31`, but only for a user, item or time that the file lacks."""
+def _partition(path: Path, columns: Layout, names: list[str]) -> dict[str, str]:
+    """The values of folders such as `date=2024-01-31`, but only for a column that the file lacks."""
     lacking = [role for role, places in columns.candidates(names).items() if not places]
     folders = (folder.split("=", 1) for folder in path.absolute().parent.parts if "=" in folder)
     return {

@@ -1,97 +1,88 @@
-"""The best unseen items, and how often a held-out event is among them."""
+"""The best items for each of some states, without ever holding all their scores."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.comm import Communicator
-from plait.rec._batches import batch_of, cut_by_tokens, skipped_events
-from plait.rec._events import Events, Integers, ranges
+from plait import _native
+from plait.rec._events import Integers
 from plait.rec._model import NextItemModel
 
-TOP = 10
-USERS_AT_ONCE = 256
+Floats = NDArray[numpy.float32]
+# For each state, the items that it must not get, ascending; and the offsets of the states among them.
+Excluded = tuple[Integers, Integers]
 
-Directions = Callable[[Tensor], Tensor]
-
-
-class Quality(NamedTuple):
-    hit_rate: float
-    ndcg: float
+_MAX_SCORES_AT_ONCE = 1 << 19
 
 
-def top_unseen(
-    states: Tensor,
-    seen: Integers,
-    seen_offsets: Integers,
-    directions: Directions,
-    item_count: int,
-    *,
-    top: int,
-    piece: int,
-) -> tuple[Tensor, Tensor]:
-    """Scores and items `[states, top]`, best first, from `piece` items at a time.
+class Ranking(NamedTuple):
+    """Both are [states, top], best first. A place with no item has -1."""
 
-    Items with no row are left out too. A place with no item has -1.
-    """
-    best_scores = torch.full((len(states), top), -torch.inf)
-    best_items = torch.full((len(states), top), -1)
-    seers = numpy.repeat(numpy.arange(len(states)), numpy.diff(seen_offsets))
-    for first in range(0, item_count, piece):
-        rows = directions(torch.arange(first, min(first + piece, item_count)))
-        [unlearned] = torch.nonzero(~rows.any(1), as_tuple=True)
-        for begin in range(0, len(states), USERS_AT_ONCE):
-            users = slice(begin, min(begin + USERS_AT_ONCE, len(states)))
-            scores = states[users] @ rows.T
-            scores[:, unlearned] = -torch.inf
-            own = slice(seen_offsets[users.start], seen_offsets[users.stop])
-            here = (first <= seen[own]) & (seen[own] < first + piece)
-            scores.numpy()[seers[own][here] - begin, seen[own][here] - first] = -numpy.inf
-            scores, places = scores.topk(min(top, len(rows)))
-            # A stable sort, so that of equal scores the earlier piece's stay.
-            scores, order = torch.cat([best_scores[users], scores], 1).sort(descending=True, stable=True)
-            best_items[users] = torch.cat([best_items[users], places + first], 1).gather(1, order[:, :top])
-            best_scores[users] = scores[:, :top]
-    return best_scores, best_items
+    scores: Floats
+    items: Integers
 
 
-class Exam:
-    """One held-out event for each of some users: their last, or with `back=2`, the one before."""
+class _Part(NamedTuple):
+    first_item: int
+    matrix: _native.ItemMatrix
+    biases: Floats  # -inf for an item whose vector is zeros, which is never suggested.
 
-    def __init__(self, events: Events, users: Integers, back: int, comm: Communicator, piece: int) -> None:
-        self._events, self._comm, self._piece = events, comm, piece
-        self._all_starts, self._all_ends = events.offsets[users], events.offsets[users + 1] - back
-        self._own = slice(comm.rank, None, comm.size)
 
-    def of_model(self, model: NextItemModel, max_length: int, tokens: int) -> Quality:
-        starts = self._all_starts + skipped_events(self._all_ends - self._all_starts, max_length)
-        states = torch.zeros(len(starts), model.table.dim)
-        model.eval()
-        with torch.no_grad():
-            for run in cut_by_tokens(self._all_ends - starts, tokens):
-                own = numpy.arange(
-                    run.start + (self._comm.rank - run.start) % self._comm.size, run.stop, self._comm.size
-                )
-                batch = batch_of(self._events, starts[own], self._all_ends[own])
-                states[torch.from_numpy(own)] = model(batch)[batch.offsets[1:] - 1]
-        return self._grade(states[self._own], model.directions)
+def nothing_excluded(states: int) -> Excluded:
+    return numpy.zeros(0, numpy.int64), numpy.zeros(states + 1, numpy.int64)
 
-    def of_popularity(self) -> Quality:
-        counts = numpy.bincount(self._events.training_items(), minlength=len(self._events.item_ids))
-        # Distinct scores, so that ties fall the same way everywhere.
-        standing = torch.from_numpy(-1 - numpy.argsort(numpy.argsort(-counts, kind="stable"))).float()
-        return self._grade(torch.ones(len(self._all_ends[self._own]), 1), lambda items: standing[items, None])
 
-    def _grade(self, states: Tensor, directions: Directions) -> Quality:
-        events, ends = self._events, self._all_ends[self._own]
-        places, offsets = ranges(self._all_starts[self._own], ends)
-        _, items = top_unseen(
-            states, events.items[places], offsets, directions, len(events.item_ids), top=TOP, piece=self._piece
-        )
-        hits = (items == torch.from_numpy(events.items[ends])[:, None]).sum(0).double()
-        self._comm.all_reduce(hits)
-        gains = hits / torch.arange(2, TOP + 2, dtype=torch.float64).log2()
-        return Quality(hits.sum().item() / len(self._all_ends), gains.sum().item() / len(self._all_ends))
+def states_at_once(top: int) -> int:
+    return max(_MAX_SCORES_AT_ONCE // max(top, 16), 1)
+
+
+def _packed(pieces: list[Tensor], vectors: Callable[[Tensor], Tensor], width: int) -> _Part:
+    first, count = int(pieces[0][0]), sum(map(len, pieces))
+    part = _Part(first, _native.ItemMatrix(count, width), numpy.zeros(count, numpy.float32))
+    for items in pieces:
+        rows, start = vectors(items), int(items[0]) - first
+        part.matrix.set_rows(start, rows.numpy(), torch.get_num_threads())
+        part.biases[start : start + len(items)][~rows.any(1).numpy()] = -numpy.inf
+    return part
+
+
+class Ranker:
+    def __init__(self, parts: Callable[[], Iterator[_Part]]) -> None:
+        self._parts = parts
+
+    @classmethod
+    def of_model(cls, model: NextItemModel) -> Self:
+        """Under a memory budget, each call packs the items anew, a piece at a time. Otherwise they are packed once."""
+        pieces, width = [*model.pieces(torch.arange(model.item_count))], model.table.dim
+        if model.budget is not None:
+            return cls(lambda: (_packed([piece], model.directions, width) for piece in pieces))
+        whole = _packed(pieces, model.directions, width)
+        return cls(lambda: iter([whole]))
+
+    @classmethod
+    def of_vectors(cls, vectors: Tensor) -> Self:
+        whole = _packed([torch.arange(len(vectors))], lambda _: vectors, vectors.shape[1])
+        return cls(lambda: iter([whole]))
+
+    def top(self, states: Tensor, excluded: Excluded, top: int, biases: Floats | None = None) -> Ranking:
+        """`biases` are added to the items' scores. Of equal scores, the item with the lower number comes first."""
+        best = None
+        for first, matrix, own in self._parts():
+            found = Ranking(
+                numpy.empty((len(states), top), numpy.float32), numpy.empty((len(states), top), numpy.int64)
+            )
+            added = own if biases is None else own + biases[first : first + len(own)]
+            matrix.top(states.contiguous().numpy(), added, first, *excluded, *found, torch.get_num_threads())
+            best = found if best is None else _better_half(best, found)
+        assert best is not None
+        return best
+
+
+def _better_half(earlier: Ranking, later: Ranking) -> Ranking:
+    scores, items = numpy.hstack([earlier.scores, later.scores]), numpy.hstack([earlier.items, later.items])
+    order = numpy.argsort(-scores, 1, kind="stable")[:, : earlier.items.shape[1]]
+    return Ranking(numpy.take_along_axis(scores, order, 1), numpy.take_along_axis(items, order, 1))

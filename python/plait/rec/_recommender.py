@@ -1,146 +1,151 @@
 """Suggestions from a trained folder."""
 
-from collections.abc import Iterable
-from datetime import UTC, datetime
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy
 import torch
-from torch import Tensor
-from torch.nn.functional import normalize
 
-import plait
 from plait.rec import _folder
-from plait.rec._batches import skipped_events
-from plait.rec._ids import Id, Ids
-from plait.rec._model import NextItemModel, best_table, rows_at_once
-from plait.rec._ranking import top_unseen
+from plait.rec._columns import listed
+from plait.rec._history import History
+from plait.rec._ids import Id, Ids, each_id
+from plait.rec._popularity import Popularity
+from plait.rec._ranking import Floats, Ranker, Ranking, nothing_excluded, states_at_once
+from plait.rec._suggestion import Suggestion, suggestions_of
 from plait.tables import Storage
-from plait.tables._options import integer, number
+from plait.tables._options import integer
 from plait.tables._table import Folder
-
-Time = float | datetime
-
-PAGE_SIZE = 32
-
-
-class Suggestion(NamedTuple):
-    """The score is a cosine."""
-
-    item: str
-    score: float
 
 
 class Recommender:
-    """The best model of a folder that `train` wrote, or is writing. Ids are those of the event file."""
+    """The model of a folder that `train` wrote, or the best so far of one that it is writing. Ids are the events'.
+
+    Wherever it ranks items, `allow` lists the only ones that may come, and `deny` those that may not.
+    """
 
     def __init__(self, folder: Folder, *, storage: Storage | None = None) -> None:
-        self.settings = _folder.peek(Path(folder)).settings
-        with torch.random.fork_rng([]):
-            self._model = NextItemModel(self.settings, best_table(self.settings, storage, None))
-        contents = _folder.read(Path(folder), self._model.eval().requires_grad_(False))
-        if not contents.progress.curve:
-            raise plait.CheckpointError(f"{folder} has no model yet: its first epoch has not finished")
-        self._events = contents.events
+        self._model, contents = _folder.read_best(Path(folder), storage, None)
+        self.settings, self._events = contents.settings, contents.log.events
         self._users, self._items = Ids("user", self._events.user_ids), Ids("item", self._events.item_ids)
-        self._piece = rows_at_once(self.settings, storage)
         self._usual_gap = self._events.usual_gap()
+        self._usual_action = 0 if self._events.actions is None else int(numpy.bincount(self._events.actions).argmax())
 
-    def history(self, *, user: Id | None = None, items: Iterable[Id] = ()) -> "History":
-        """All of a known user's events, or none, followed by `items`."""
-        history = History(self)
-        if user is not None:
-            place = self._users.number_of(user)
-            own = slice(*self._events.offsets[place : place + 2])
-            history._items, history._seconds = self._events.items[own].tolist(), self._events.seconds[own].tolist()
-        for item in self._items.numbers_of(items):
-            history._append(item, None)
+    def history(self, *, user: Id | None = None, items: Iterable[Id] = (), skip_unknown: bool = False) -> History:
+        """All of a known user's events, or none, followed by `items`.
+
+        With `skip_unknown`, an unknown user has no events, unknown items go to `unknown_items`, and an empty history
+        suggests what is popular.
+        """
+        history, events = History(self), self._events
+        history._skips_unknown = skip_unknown
+        place = None if user is None else self._users.find(user) if skip_unknown else self._users.number_of(user)
+        if place is not None:
+            own = slice(*events.offsets[place : place + 2])
+            history._items, history._seconds = events.items[own].tolist(), events.seconds[own].tolist()
+            history._actions = [0] * len(history) if events.actions is None else events.actions[own].tolist()
+        for item in each_id("item", items):
+            history.add(item)
         return history
 
-    def suggest(self, *, user: Id | None = None, items: Iterable[Id] = (), top: int = 10) -> list[Suggestion]:
-        """The best items that are not in that history."""
-        return self.history(user=user, items=items).suggest(top=top)
+    def suggest(
+        self,
+        *,
+        user: Id | None = None,
+        items: Iterable[Id] = (),
+        top: int = 10,
+        allow: Iterable[Id] | None = None,
+        deny: Iterable[Id] = (),
+        repeats: bool | None = None,
+        skip_unknown: bool = False,
+    ) -> list[Suggestion]:
+        """The best items for that history. It warns of any items that it skips."""
+        history = self.history(user=user, items=items, skip_unknown=skip_unknown)
+        _warn_of_unknown(history.unknown_items, "the history")
+        return history.suggest(top=top, allow=allow, deny=deny, repeats=repeats)
 
+    def suggest_all(
+        self, *, top: int = 10, allow: Iterable[Id] | None = None, deny: Iterable[Id] = (), repeats: bool | None = None
+    ) -> Iterator[tuple[str, list[Suggestion]]]:
+        """Each user with their best items, in the order of their ids."""
+        rankings = self._rank_all(self._checked_top(top), self._biases(allow, deny), self._allows_repeats(repeats))
+        ids = self._events.item_ids
+        return (pair for users, ranking in rankings for pair in zip(users, suggestions_of(ranking, ids), strict=True))
 
-class History:
-    """Someone's events, from `Recommender.history`. Each layer keeps their keys and values in pages, so scoring any
-    number of items, or adding an event, does not go over them again. For one thread at a time."""
+    def popular(self, *, top: int = 10, allow: Iterable[Id] | None = None, deny: Iterable[Id] = ()) -> list[Suggestion]:
+        """What the latest events have most of."""
+        return self.history(skip_unknown=True).suggest(top=top, allow=allow, deny=deny)
 
-    def __init__(self, recommender: Recommender) -> None:
-        self._recommender, self._model = recommender, recommender._model
-        self._piece = recommender._piece
-        self._items: list[int] = []
-        self._seconds: list[int] = []
-        settings = recommender.settings
-        pages = -(-settings.max_length // PAGE_SIZE)
-        with torch.inference_mode(False):
-            self._pages = torch.empty(
-                settings.layers, 2, pages, PAGE_SIZE, settings.heads, settings.dim // settings.heads
-            )
-        self._block_table = torch.arange(pages)[None]
-        self._cached = range(0)
-        self._state = torch.empty(0)
+    def similar(
+        self, item: Id, *, top: int = 10, allow: Iterable[Id] | None = None, deny: Iterable[Id] = ()
+    ) -> list[Suggestion]:
+        """The other items whose vectors are closest to this one's."""
+        return self._similar(item, top, self._biases(allow, deny))
 
-    def __len__(self) -> int:
-        return len(self._items)
+    def _similar(self, item: Id, top: int, biases: Floats | None) -> list[Suggestion]:
+        number = self._items.number_of(item)
+        direction = self._model.directions(torch.tensor([number]))
+        if not direction.any():
+            raise ValueError(f"the model has learned nothing of the item {item!r}, so it knows of none that is similar")
+        ranking = self._ranker.top(
+            direction, (numpy.array([number]), numpy.array([0, 1])), self._checked_top(top), biases
+        )
+        return suggestions_of(ranking, self._events.item_ids)[0]
 
-    def add(self, item: Id, *, time: Time | None = None) -> None:
-        """`time` is in seconds since 1970, or a `datetime`. By default it follows the last by the usual gap."""
-        self._append(self._recommender._items.number_of(item), time)
+    def _rank_all(self, top: int, biases: Floats | None, repeats: bool) -> Iterator[tuple[list[str], Ranking]]:
+        events, count = self._events, states_at_once(top)
+        for first in range(0, len(events.user_ids), count):
+            offsets = events.offsets[first : first + count + 1]
+            states = self._model.last_states(events, offsets[:-1], offsets[1:])
+            excluded = nothing_excluded(len(states)) if repeats else events.seen(offsets[:-1], offsets[1:])
+            yield events.user_ids[first : first + count], self._ranker.top(states, excluded, top, biases)
 
-    def _append(self, item: int, time: Time | None) -> None:
-        if time is None:
-            time = self._seconds[-1] + self._recommender._usual_gap if self._seconds else 0
-        elif isinstance(time, datetime):
-            time = time.replace(tzinfo=time.tzinfo or UTC).timestamp()
-        if abs(number("time", time)) >= 10**11:
-            raise ValueError(f"time must be in seconds since 1970, got {time}")
-        self._items.append(item)
-        self._seconds.append(int(time // 1))
+    @cached_property
+    def _ranker(self) -> Ranker:
+        return Ranker.of_model(self._model)
 
-    def score(self, items: Iterable[Id]) -> list[float]:
-        """Of each as the next event. An item that training gave no row scores 0."""
-        candidates = torch.tensor(self._recommender._items.numbers_of(items), dtype=torch.long)
-        state = self._current_state()[0]
-        return torch.cat([self._model.directions(part) @ state for part in candidates.split(self._piece)]).tolist()
+    @cached_property
+    def _popularity(self) -> Popularity:
+        return Popularity(self._events)
 
-    def suggest(self, *, top: int = 10) -> list[Suggestion]:
-        """The best items that are not in the history, best first."""
+    def _checked_top(self, top: int) -> int:
         if integer("top", top) < 1:
             raise ValueError(f"top must be at least 1, got {top}")
-        ids, seen = self._recommender._events.item_ids, numpy.array(self._items)
-        offsets, top = numpy.array([0, len(seen)]), min(top, len(ids))
-        scores, items = top_unseen(
-            self._current_state(), seen, offsets, self._model.directions, len(ids), top=top, piece=self._piece
-        )
-        return [
-            Suggestion(ids[item], score)
-            for item, score in zip(items[0].tolist(), scores[0].tolist(), strict=True)
-            if item >= 0
-        ]
+        return min(int(top), len(self._events.item_ids))
 
-    @torch.no_grad()
-    def _current_state(self) -> Tensor:
-        if not self._items:
-            raise ValueError("a history needs at least one event: give a user or some items")
-        wanted = range(int(skipped_events(len(self), self._recommender.settings.max_length)), len(self))
-        if wanted != self._cached:
-            known = len(self._cached) if wanted.start == self._cached.start else 0
-            self._cached = range(0)
-            self._state = self._encode(wanted, known)
-            self._cached = wanted
-        return self._state
+    def _allows_repeats(self, repeats: bool | None) -> bool:
+        return self.settings.repeats if repeats is None else repeats
 
-    def _encode(self, window: range, known: int) -> Tensor:
-        """Runs the model on the window's events after the first `known`, which the pages hold."""
-        seconds = torch.tensor(self._seconds[window.start :])
-        x = self._model.embed(torch.tensor(self._items[window.start + known :]), torch.arange(known, len(window)))
-        layout = {"cu_seqlens_q": [0, len(x)], "block_table": self._block_table, "kv_lens": [known], "num_targets": [0]}
-        times = {"q_times": seconds[known:], "k_times": seconds[None]}
-        for layer, (k_pages, v_pages) in zip(self._model.layers, self._pages, strict=True):
-            u, v, q, k = layer._project(x)
-            x = layer._attend(x, u, q, k, v, k_pages=k_pages, v_pages=v_pages, **layout, **times)
-            k_pages.flatten(0, 1)[known : len(window)] = k
-            v_pages.flatten(0, 1)[known : len(window)] = v
-        return normalize(x[-1:])
+    def _action_number(self, action: str | None) -> int:
+        names = self._events.action_names
+        if action is not None and action not in names:
+            known = f"the model's are {listed(names)}" if names else "the model was trained without actions"
+            raise ValueError(f"unknown action {action!r}: {known}")
+        return self._usual_action if action is None else names.index(action)
+
+    def _biases(
+        self, allow: Iterable[Id] | None, deny: Iterable[Id], unknown: list[str] | None = None
+    ) -> Floats | None:
+        """What to add to the items' scores. Listed items that the model lacks go to `unknown`, or draw a warning."""
+        denied = [*each_id("item", deny)]
+        if allow is None and not denied:
+            return None
+        biases = numpy.full(len(self._events.item_ids), 0 if allow is None else -numpy.inf, numpy.float32)
+        for name, given, bias in (("allow", () if allow is None else allow, 0), ("deny", denied, -numpy.inf)):
+            found = {str(item): self._items.find(item) for item in each_id("item", given)}
+            biases[[number for number in found.values() if number is not None]] = bias
+            missing = [item for item, number in found.items() if number is None]
+            if unknown is None:
+                _warn_of_unknown(missing, f"the {name} list")
+            else:
+                unknown += missing
+        return biases
+
+
+def _warn_of_unknown(items: list[str], where: str) -> None:
+    if items:
+        count = f"{len(items):,} items" if len(items) > 1 else "1 item"
+        shown = listed(items[:5]) + ", ..." * (len(items) > 5)
+        warnings.warn(f"skipped {count} of {where} that the model does not know: {shown}", stacklevel=3)

@@ -1,18 +1,31 @@
 """What decides a trained model."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from plait.tables._options import integer, number
 
 
+class _Unset:
+    """Marks a default. It reads as its number, but training may put a better one in its place."""
+
+
+class _UnsetInteger(_Unset, int):
+    pass
+
+
+class _UnsetFloat(_Unset, float):
+    pass
+
+
 def _setting(default: float, least: float, most: float) -> Any:
-    return field(default=default, metadata={"range": (least, most)})
+    unset = _UnsetInteger(default) if isinstance(default, int) else _UnsetFloat(default)
+    return field(default=unset, metadata={"range": (least, most)})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """docs/recommending.md explains each."""
+    """docs/recommending.md explains each. Those that are not given may follow the log's shape, or an earlier model."""
 
     dim: int = _setting(64, 1, 512)
     layers: int = _setting(2, 1, 64)
@@ -27,13 +40,30 @@ class Settings:
     seed: int = _setting(0, 0, 2**63 - 1)
     epochs: int = _setting(200, 1, 10**6)
     patience: int = _setting(10, 1, 10**6)
+    repeats: bool = False
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            value = (integer if each.type is int else number)(each.name, getattr(self, each.name))
-            least, most = each.metadata["range"]
-            if not least <= value <= most:
-                raise ValueError(f"{each.name} must be from {least} to {most}, got {value}")
-            object.__setattr__(self, each.name, value)
+            if each.metadata and not self._is_unset(each.name):
+                value = (integer if each.type is int else number)(each.name, getattr(self, each.name))
+                least, most = each.metadata["range"]
+                if not least <= value <= most:
+                    raise ValueError(f"{each.name} must be from {least} to {most}, got {value}")
+                object.__setattr__(self, each.name, value)
+        if not isinstance(self.repeats, bool):
+            raise TypeError(f"repeats must be True or False, got {self.repeats!r}")
         if self.dim % self.heads:
             raise ValueError(f"heads must divide dim, got {self.heads} and {self.dim}")
+
+    def _is_unset(self, name: str) -> bool:
+        # A default of another field, as in `Settings(epochs=Settings().patience)`, is a choice.
+        value = getattr(self, name)
+        return isinstance(value, _Unset) and value == getattr(Settings, name)
+
+    def _or_else(self, **values: Any) -> Self:
+        """With these values in place of those that were not given."""
+        return replace(self, **{name: value for name, value in values.items() if self._is_unset(name)})
+
+    def _fixed(self) -> Self:
+        """With plain numbers, all of which count as given."""
+        return replace(self, **{each.name: each.type(getattr(self, each.name)) for each in fields(self)})  # type: ignore[operator]

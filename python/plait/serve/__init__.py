@@ -1,3 +1,3 @@
-"""The server behind `plait serve`. Its routes are public, and its modules are not."""
+"""The servers behind `plait serve` and `plait rec serve`. Their routes are public, and their modules are not."""
 
 __all__: list[str] = []

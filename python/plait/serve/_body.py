@@ -42,8 +42,6 @@ class Body(Part):
 
     model_config = ConfigDict(extra="allow")
 
-    model: str | None = None
-
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         try:

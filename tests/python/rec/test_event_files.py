@@ -7,8 +7,8 @@ import duckdb
 import pytest
 
 from plait.rec._columns import Columns
-from plait.rec._events import read_events
 from plait.rec._ids import Ids
+from plait.rec._reading import read_events
 from plait.rec._rows import EventFile
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ids are text")

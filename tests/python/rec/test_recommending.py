@@ -18,15 +18,14 @@ from torch.testing import assert_close
 import plait
 from comm.ranks import output_of, started
 from plait import rec
-from plait.rec import _folder, _training
+from plait.rec import _folder, _run
 from plait.rec._batches import batch_of
-from plait.rec._model import sampled_loss
+from plait.rec._loss import sampled_loss
 from plait.tables import Storage, Table
 from processes import PLAIT, call_plait, error_line
 from rec import shop
+from rec.shop import FLAGS, SMALL
 
-SMALL = rec.Settings(dim=16, heads=2, max_length=12, batch_size=128, negatives=20, lr=0.02, dropout=0.1, epochs=6)
-FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in vars(SMALL).items()]
 ROWS = shop.events()
 STORED = Path(__file__).with_name("formats")
 
@@ -60,10 +59,16 @@ def test_the_defaults_find_the_pattern(file, tmp_path):
     assert len(ElementTree.parse(tmp_path / "curve.svg").findall(".//{*}polyline")) == 3
 
 
-def test_the_report_is_what_suggesting_would_have_scored(trained):
-    folder, report = trained
+def test_the_report_is_what_the_model_scored_before_it_learned_the_test(file, trained, tmp_path):
+    def stop_in_the_last_passes(done, total):
+        if len(epochs) == SMALL.epochs:
+            raise KeyboardInterrupt
+
+    epochs, report = [], trained[1]
+    with pytest.raises(KeyboardInterrupt):
+        rec.train(file, tmp_path, settings=SMALL, on_epoch=epochs.append, on_step=stop_in_the_last_passes)
     recommender, tested = (
-        rec.Recommender(folder),
+        rec.Recommender(tmp_path),
         {user: own for user, own in shop.histories(ROWS).items() if len(own) > 2},
     )
     counts = Counter(
@@ -83,9 +88,11 @@ def test_the_report_is_what_suggesting_would_have_scored(trained):
     assert report.repeated_tests == sum(own[-1] in own[:-1] for own in tested.values()) > 0
     assert (report.hit_rate, report.ndcg) == pytest.approx(found[0])
     assert (report.popular_hit_rate, report.popular_ndcg) == pytest.approx(found[1])
+    assert rec.train(file, tmp_path, settings=SMALL) == report
+    assert rec.Recommender(tmp_path).suggest(user="u3") == rec.Recommender(trained[0]).suggest(user="u3")
 
 
-def test_held_out_events_cannot_reach_training(trained, tmp_path):
+def test_held_out_events_reach_only_the_model_that_suggests(trained, tmp_path):
     left, totals, rows = Counter(row[0] for row in ROWS), Counter(row[0] for row in ROWS), []
     for user, item, time in ROWS:
         left[user] -= 1
@@ -95,7 +102,7 @@ def test_held_out_events_cannot_reach_training(trained, tmp_path):
     rec.train(shop.write(tmp_path / "other.csv", rows), tmp_path / "model", settings=SMALL)
     assert_close(learned(tmp_path / "model"), learned(trained[0]), rtol=0, atol=0)
     suggested = rec.Recommender(tmp_path / "model").suggest(items=["000"], top=99)
-    assert len(suggested) == 59  # None of the new items, which have no rows.
+    assert len(suggested) == 59 + 9  # With the new items.
 
 
 def test_a_disk_and_stopping_within_an_epoch_change_no_bit(file, trained, tmp_path, monkeypatch):
@@ -103,7 +110,7 @@ def test_a_disk_and_stopping_within_an_epoch_change_no_bit(file, trained, tmp_pa
         if done == 4:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_training, "STEPS_BETWEEN_SAVES", 3)
+    monkeypatch.setattr(_run, "STEPS_BETWEEN_SAVES", 3)
     storage = Storage(memory=60 * 3 * 16 * 4, disk=tmp_path / "rows")
     rec.train(file, tmp_path, settings=replace(SMALL, epochs=2), storage=storage)
     with pytest.raises(KeyboardInterrupt):
@@ -111,6 +118,7 @@ def test_a_disk_and_stopping_within_an_epoch_change_no_bit(file, trained, tmp_pa
     assert len(_folder.peek(tmp_path).progress.losses) == 3
     assert rec.train(file, tmp_path, settings=SMALL, storage=storage) == trained[1]
     assert_close(learned(tmp_path), learned(trained[0]), rtol=0, atol=0)
+    assert rec.Recommender(tmp_path).suggest(user="u3") == rec.Recommender(trained[0]).suggest(user="u3")
 
 
 def test_it_resumes_only_the_same_run(file, trained, tmp_path):
@@ -210,13 +218,30 @@ def test_two_ranks_under_torchrun_learn_what_one_does(file, tmp_path):
     assert losses == pytest.approx([epoch.loss for epoch in alone.curve], rel=1e-3)
 
 
+def stored_inputs(folder, version):
+    """What the stored folder of a version was trained on. Version 2 has actions and attributes."""
+    rows = shop.events(12)
+    if version == "version-1":
+        return {"events": shop.write(folder / "events.csv", rows)}
+    lines = [f"{user},{item},{time},{'buy' if time % 7 < 4 else 'view'}\n" for user, item, time in rows]
+    (folder / "events.csv").write_text("user,item,time,kind\n" + "".join(lines))
+    (folder / "items.csv").write_text("item,brand\n" + "".join(f"{shop.name(item)},{item % 7}\n" for item in range(60)))
+    return {"events": folder / "events.csv", "items": folder / "items.csv", "action": "kind", "predict": "buy"}
+
+
 @pytest.mark.parametrize("folder", sorted(STORED.glob("version-*")), ids=lambda folder: folder.name)
-def test_every_released_format_suggests_and_resumes(folder, tmp_path):
-    """Each holds one epoch on `shop.events(12)`, and what that release made of it."""
+def test_every_released_format_suggests_resumes_and_starts_another(folder, tmp_path):
+    """Each holds one epoch on `stored_inputs`, and what that release made of it."""
     expected = json.loads((folder / "expected.json").read_text())
     recommender = rec.Recommender(folder)
     assert dict(recommender.suggest(user="u1", top=3)) == pytest.approx(expected["suggestions"], abs=1e-5)
     shutil.copytree(folder, tmp_path / "model")
-    file = shop.write(tmp_path / "events.csv", shop.events(12))
-    report = rec.train(file, tmp_path / "model", settings=replace(recommender.settings, epochs=3))
+    inputs = stored_inputs(tmp_path, folder.name)
+    report = rec.train(**inputs, out=tmp_path / "model", settings=replace(recommender.settings, epochs=3))
     assert [epoch.loss for epoch in report.curve] == pytest.approx(expected["losses"], rel=1e-4)
+    assert _folder.peek(tmp_path / "model").version == _folder.VERSION
+
+    # Version 1 had not learned its held-out events, so a warm start has something to learn even with no new ones.
+    assert rec.train(**inputs, out=tmp_path / "next", warm_start=folder).new_events == 0
+    is_same = rec.Recommender(tmp_path / "next").suggest(user="u1") == recommender.suggest(user="u1")
+    assert is_same == (folder.name != "version-1")

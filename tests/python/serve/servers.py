@@ -69,9 +69,9 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, env=None, launcher=()):
+def serving(model, *flags, env=None, launcher=(), command=("serve",)):
     """Run `plait serve` on a free port."""
-    command = [*launcher, *PLAIT, "serve", str(model), "--port", "0", *map(str, flags)]
+    command = [*launcher, *PLAIT, *command, str(model), "--port", "0", *map(str, flags)]
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(command, stdout=errors, stderr=errors, env=os.environ | (env or {})) as process,

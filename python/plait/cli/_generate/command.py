@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from plait.cli import _flags
+from plait.cli._files import refuse_overwriting
 from plait.cli._flags import flag, flag_of
 from plait.cli._generate.job import Files, Job
 from plait.cli._generate.options import given_options, prompt_maker
-from plait.cli._generate.output import refuse_model_files, refuse_overwriting
+from plait.cli._generate.output import refuse_model_files
 from plait.cli._loading import Loader
 from plait.generate._options import FORMAT_OPTIONS
 

@@ -12,10 +12,11 @@ from typing import TextIO
 
 from plait._delimited import MAX_TITLE_LINES, Reader
 from plait._text_files import TextFile
+from plait.cli._files import refuse_overwriting
 from plait.cli._generate.answers import answer_rows, stream, with_progress, write
 from plait.cli._generate.json_lines import JsonLines
 from plait.cli._generate.lines import Given, Lines, PlainLines, Records, read_whole
-from plait.cli._generate.output import open_output, refuse_overwriting, replacing, separators_of, suffix_of
+from plait.cli._generate.output import open_output, replacing, separators_of, suffix_of
 from plait.cli._generate.restriction import Restriction
 from plait.cli._generate.resume import EarlierOutput, Finished
 from plait.cli._generate.rows import MAX_ROW_LENGTH, Chat, Layout, Row, Source

@@ -1,18 +1,15 @@
 """The file that answers go to, and the files that it must not be."""
 
 import os
-import shutil
-import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from plait._text_files import BOM, TextFile
+from plait.cli._files import STDOUT, draft_of, refuse_overwriting
 from plait.generate._checkpoint.files import TEMPLATE_FOLDER, needed_files
 
-_STDOUT = 1
 _SEPARATORS = {".csv": ",;\t", ".tsv": "\t", ".tab": "\t"}
 # Beside those that Plait reads, a model may have weights and tokenizers in other tools' formats.
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".model", ".spm")
@@ -41,7 +38,7 @@ def encoding_like(source: TextFile, *, for_spreadsheets: bool) -> tuple[str, str
 def open_output(path: Path | None, encoding: str, *, keep: int = 0) -> TextIO:
     """The file, emptied but for its first `keep` bytes, or stdout for None."""
     if path is None:
-        return open(_STDOUT, "w", encoding="utf-8" if os.isatty(_STDOUT) else encoding, newline="", closefd=False)
+        return open(STDOUT, "w", encoding="utf-8" if os.isatty(STDOUT) else encoding, newline="", closefd=False)
     if keep:
         os.truncate(path, keep)
     return open(path, "a" if keep else "w", encoding=encoding, newline="")
@@ -49,28 +46,8 @@ def open_output(path: Path | None, encoding: str, *, keep: int = 0) -> TextIO:
 
 @contextmanager
 def replacing(path: Path, encoding: str) -> Iterator[TextIO]:
-    """A draft that takes the place of `path` once it is whole. Until then, and on any failure, `path` is as it was."""
-    path = path.resolve()
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name[:50]}.", suffix=".partial")
-    try:
-        with open(descriptor, "w", encoding=encoding, newline="") as file:
-            shutil.copymode(path, draft)
-            yield file
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-
-
-def refuse_overwriting(output: Path | None, read: os.stat_result, what: str) -> None:
-    """Answers must not overwrite or extend a file that the run reads, under whatever name or redirection."""
-    try:
-        written = os.stat(output or _STDOUT)
-    except FileNotFoundError:
-        return
-    if stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
-        raise ValueError(f"the output ({output or 'stdout'}) is the same file as {what}; write to another file")
+    with draft_of(path) as draft, open_output(draft, encoding) as file:
+        yield file
 
 
 def refuse_model_files(output: Path | None, model: Path) -> None:

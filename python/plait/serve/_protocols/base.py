@@ -46,14 +46,18 @@ class Writer(ABC):
     def whole(self, pieces: list[Piece]) -> Object: ...
 
 
-class QueryBody(Body):
+class ModelBody(Body):
+    model: str | None = None
+
+
+class QueryBody(ModelBody):
     """A request that the engine has no part in."""
 
     @abstractmethod
     def answer(self, model: Model) -> Object: ...
 
 
-class GenerationBody(Body):
+class GenerationBody(ModelBody):
     """The options that the server itself reads have types here. `Generator` checks the rest."""
 
     ignored = frozenset({"user", "metadata", "service_tier"})

@@ -84,6 +84,9 @@ void copy_rows(const CopyRowsArgs& args);
 void draw_rows(const DrawRowsArgs& args);
 void update_rows(const UpdateRowsArgs& args);
 
+// tables/top_products.cpp
+void top_products(const TopProductsArgs& args);
+
 // tables/cumsum.cpp
 bool running_sums(const TensorView& x, const TensorView& out);
 
@@ -175,6 +178,7 @@ constexpr void provide_host_routines(HostBackend& table) {
   table.draw_rows = draw_rows;
   table.update_rows = update_rows;
   table.running_sums = running_sums;
+  table.top_products = top_products;
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

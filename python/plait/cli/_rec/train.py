@@ -1,26 +1,28 @@
-"""`plait rec`: train a recommender on a file of events, and ask it."""
+"""`plait rec train`."""
 
 import time as clock
 from contextlib import ExitStack
-from importlib.util import find_spec
+from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import plait
 from plait.cli import _flags
-from plait.cli._escape import json_line, one_line
-from plait.cli._formulas import inert_lines
+from plait.cli._escape import json_line
+from plait.cli._rec.common import Disk, Memory, prepare
 from plait.cli._terminal import counted, print_table, progress_bar, report
 from plait.tables import Storage
 
 if TYPE_CHECKING:
     from plait.rec import Epoch, Report
 
-Memory = Annotated[str | None, Option(metavar="SIZE", help="Each rank's budget for item rows, such as 2GiB.")]
-Disk = Annotated[Path | None, Option(metavar="FOLDER", help="Scratch space for the rows beyond --memory.")]
+_MANY_REPEATS = 0.1
+_COUNTS = (
+    *("events", "new_events", "users", "tested_users", "testable_users", "repeated_tests", "items", "best_epoch"),
+    "skipped_rows",
+)
 
 
 def _column(role: str) -> Any:
@@ -31,27 +33,28 @@ def _setting(description: str) -> Any:
     return Option(help=description, rich_help_panel="The model (docs/recommending.md has the defaults)")
 
 
-def _prepare(threads: int | None) -> None:
-    if not all(map(find_spec, ("torch", "duckdb"))):
-        raise plait.Error(
-            "`plait rec` needs PyTorch and DuckDB: install Plait with its extra, as in pip install '.[rec]'"
-        )
-    import torch
-
-    if threads is not None:
-        if threads < 1:
-            raise ValueError(f"threads must be at least 1, got {threads}")
-        torch.set_num_threads(threads)
-
-
 def train(
-    events: Annotated[Path, Argument(help="CSV or TSV, maybe gzipped, or Parquet, with a user, item and time.")],
+    events: Annotated[
+        list[Path],
+        Argument(help="Files or folders of CSV or TSV, maybe gzipped, or Parquet, with a user, item and time."),
+    ],
     *,
     out: Annotated[Path, Option(metavar="DIR", help="The model's folder. A run that it holds is resumed.")],
+    earlier: Annotated[
+        Path | None, Option("--from", metavar="DIR", help="An earlier model to go on from. It is only read.")
+    ] = None,
+    repeats: Annotated[bool, Option("--repeats", help="Suggest and count items that a user has had before.")] = False,
+    items: Annotated[
+        Path | None, Option(metavar="FILE", help="A catalogue: items, with columns such as category and brand.")
+    ] = None,
     as_json: _flags.Json = False,
     user: Annotated[str | None, _column("user")] = None,
     item: Annotated[str | None, _column("item")] = None,
     time: Annotated[str | None, _column("time")] = None,
+    action: Annotated[str | None, _column("event type")] = None,
+    predict: Annotated[
+        list[str] | None, _flags.flag("The file", "TYPE", "An event type to predict; repeatable. By default, all.")
+    ] = None,
     sep: Annotated[str | None, Option(help="The separator, such as ::.", rich_help_panel="The file")] = None,
     encoding: _flags.Encoding = None,
     skip_missing_users: Annotated[
@@ -77,9 +80,9 @@ def train(
     disk: Disk = None,
     threads: _flags.Threads = None,
 ) -> None:
-    """Train a next-item model, and test it on each user's last event. It also runs under torchrun."""
+    """Train a next-item model, test it on users' last events, and then learn those too. It also runs under torchrun."""
     given = {name: value for name, value in locals().items() if value is not None}
-    _prepare(threads)
+    prepare(threads)
     from plait import rec
 
     settings = rec.Settings(**{name: given[name] for name in vars(rec.Settings()) if name in given})
@@ -102,6 +105,10 @@ def train(
             user=user,
             item=item,
             time=time,
+            action=action,
+            predict=predict or (),
+            items=items,
+            warm_start=earlier,
             sep=sep,
             encoding=encoding,
             skip_missing_users=skip_missing_users,
@@ -113,61 +120,47 @@ def train(
             on_epoch=on_epoch,
         )
     if leads:
-        _print_outcome(outcome, out, as_json)
+        _print_outcome(outcome, out, as_json, repeats=repeats, is_warm=earlier is not None)
 
 
-def _print_outcome(outcome: "Report", out: Path, as_json: bool) -> None:
+def _print_outcome(outcome: "Report", out: Path, as_json: bool, *, repeats: bool, is_warm: bool) -> None:
     if outcome.skipped_rows:
         report(f"Skipped {counted(outcome.skipped_rows, 'row')} with no user")
+    if not repeats and outcome.repeated_tests > _MANY_REPEATS * outcome.tested_users:
+        share = outcome.repeated_tests / outcome.tested_users
+        report(f"Hint: {share:.0%} of the tested events are repeats. To suggest such items, train with --repeats")
     if as_json:
-        popular = {"hr@10": outcome.popular_hit_rate, "ndcg@10": outcome.popular_ndcg}
-        counts = {
-            name: getattr(outcome, name)
-            for name in ("events", "users", "tested_users", "repeated_tests", "items", "best_epoch", "skipped_rows")
-        }
-        quality = {"hr@10": outcome.hit_rate, "ndcg@10": outcome.ndcg, "most_popular": popular}
-        print(json_line(quality | counts | {"epochs": len(outcome.curve)}), flush=True)
+        print(json_line(_as_json(outcome)), flush=True)
         return
-    kept = f"epoch {outcome.best_epoch} of {len(outcome.curve)}"
-    print_table(
-        {
-            "events": f"{outcome.events:,}, of {outcome.users:,} users and {outcome.items:,} items",
-            "tested on": f"the last event of the {outcome.tested_users:,} users with three or more",
-            "repeats": f"{outcome.repeated_tests:,} of those are items that the user had before, and count as misses",
-            "model": f"HR@10 {outcome.hit_rate:.4f}  NDCG@10 {outcome.ndcg:.4f}  ({kept})",
-            "most popular": f"HR@10 {outcome.popular_hit_rate:.4f}  NDCG@10 {outcome.popular_ndcg:.4f}",
-            "curve": out / "curve.svg",
-        }
+    new = f"; {outcome.new_events:,} are new" if is_warm else ""
+    rows: dict[str, object] = {
+        "events": f"{outcome.events:,}, of {outcome.users:,} users and {outcome.items:,} items{new}"
+    }
+    rows |= (
+        _test_rows(outcome, repeats, is_warm)
+        if outcome.tested_users
+        else {"tested on": "nothing: no new event can be held out"}
     )
+    print_table(rows | ({"curve": out / "curve.svg"} if outcome.curve else {}))
 
 
-def suggest(
-    folder: Annotated[Path, Argument(metavar="DIR", help="What `plait rec train` wrote.")],
-    *,
-    user: Annotated[str | None, Option(metavar="ID", help="A user of the event file.")] = None,
-    item: Annotated[
-        list[str] | None,
-        Option(metavar="ID", help="A further event. Repeat it, oldest first."),
-    ] = None,
-    top: Annotated[int, Option(metavar="K", help="How many items.")] = 10,
-    as_json: _flags.Json = False,
-    memory: Memory = None,
-    disk: Disk = None,
-    threads: _flags.Threads = None,
-) -> None:
-    """Print the best items that a history does not have yet, one to a line, each with a tab and its score."""
-    if user is None and not item:
-        raise ValueError("give --user, or a history with --item")
-    _prepare(threads)
-    from plait import rec
+def _as_json(outcome: "Report") -> dict[str, object]:
+    def quality(hit_rate: float, ndcg: float) -> dict[str, object]:
+        return {"hr@10": hit_rate, "ndcg@10": ndcg} if outcome.tested_users else {"hr@10": None, "ndcg@10": None}
 
-    with TemporaryDirectory() as scratch:
-        recommender = rec.Recommender(
-            folder, storage=Storage(memory=memory, disk=disk or (scratch if memory else None))
-        )
-        suggestions = recommender.suggest(user=user, items=item or (), top=top)
-    if not suggestions:
-        report("this history has every item that the model knows")
-    for each in suggestions:
-        text = inert_lines(one_line(each.item).replace("\t", "\\t"), "\t")
-        print(json_line(each._asdict()) if as_json else f"{text}\t{each.score:.4f}", flush=True)
+    popular = {"most_popular": quality(outcome.popular_hit_rate, outcome.popular_ndcg)}
+    run = {"epochs": len(outcome.curve), "settings": outcome.settings and asdict(outcome.settings)}
+    return quality(outcome.hit_rate, outcome.ndcg) | popular | {name: getattr(outcome, name) for name in _COUNTS} | run
+
+
+def _test_rows(outcome: "Report", repeats: bool, is_warm: bool) -> dict[str, object]:
+    sample = f"a sample of {outcome.tested_users:,} of " if outcome.tested_users < outcome.testable_users else ""
+    which = "for whom it is new" if is_warm else "with three or more"
+    kept = f"epoch {outcome.best_epoch} of {len(outcome.curve)}" if outcome.curve else "the earlier model"
+    counted_as = "" if repeats else ", and count as misses"
+    return {
+        "tested on": f"the last event of {sample}the {outcome.testable_users:,} users {which}",
+        "repeats": f"{outcome.repeated_tests:,} of those are items that the user had before{counted_as}",
+        "model": f"HR@10 {outcome.hit_rate:.4f}  NDCG@10 {outcome.ndcg:.4f}  ({kept})",
+        "most popular": f"HR@10 {outcome.popular_hit_rate:.4f}  NDCG@10 {outcome.popular_ndcg:.4f}",
+    }
