@@ -10,9 +10,14 @@ from plait.rec._settings import Settings
 STOPPING = ("epochs", "patience")
 _MODEL_SHAPE = ("dim", "layers", "heads", "max_length")
 
+# A small log has few steps in an epoch and few users to validate on, so both the model and its scores are noisy.
+_SMALL_LOG_EVENTS, _LONG_HISTORY_EVENTS = 150_000, 25
+_FOR_FEW_LONG_HISTORIES = {"lr": 0.012, "temperature": 0.1, "averaging": 0.75, "patience": 15}
+
 
 def for_log(given: Settings, events: Events) -> Settings:
-    return given._fixed()
+    is_small_and_long = _LONG_HISTORY_EVENTS * len(events.user_ids) <= len(events.items) <= _SMALL_LOG_EVENTS
+    return (given._or_else(**_FOR_FEW_LONG_HISTORIES) if is_small_and_long else given)._fixed()
 
 
 def for_warm_start(given: Settings, earlier: Settings, folder: Path) -> Settings:

@@ -26,7 +26,13 @@ FORMAT = "plait-rec"
 VERSION = 2
 
 # Version 1 had no actions, attributes or warm starts, and its best model never went on to the held-out events.
-_ADDED_IN_VERSION_2 = {"names": b"[[], [], null]", "catalogue": None, "is_new": None, "measured": None}
+_ADDED_IN_VERSION_2 = {
+    "names": b"[[], [], null]",
+    "catalogue": None,
+    "is_new": None,
+    "measured": None,
+    "averaged": None,
+}
 
 
 class Epoch(NamedTuple):
@@ -59,6 +65,7 @@ class Contents:
     optimizer: dict[str, Any]
     # Once the best model has gone on to learn the held-out events: the dense weights that it had before.
     measured: dict[str, Any] | None
+    averaged: dict[str, Any] | None = None
     version: int = VERSION
 
 
@@ -84,6 +91,7 @@ def write(folder: Path, contents: Contents, best: NextItemModel, *others: NextIt
         "weights": contents.weights,
         "optimizer": contents.optimizer,
         "measured": contents.measured,
+        "averaged": contents.averaged,
     }
     nn.save(folder, _holder(best, others), extra)
 
@@ -101,8 +109,17 @@ def _contents(folder: Path, extra: Any) -> Contents:
     events = Events(user_ids, item_ids, **extra["events"], action_names=action_names, predicted=predicted)
     catalogue = extra["catalogue"] and Catalogue([(name, value) for name, value in attributes], **extra["catalogue"])
     progress = Progress([Epoch(*epoch) for epoch in extra["curve"]], extra["losses"].tolist())
-    log, settings = Log(events, catalogue, extra["is_new"]), Settings(**extra["settings"])
-    return Contents(settings, log, progress, extra["weights"], extra["optimizer"], extra["measured"], extra["version"])
+    log, settings = Log(events, catalogue, extra["is_new"]), Settings(**extra["settings"])._fixed()
+    return Contents(
+        settings,
+        log,
+        progress,
+        extra["weights"],
+        extra["optimizer"],
+        extra["measured"],
+        extra["averaged"],
+        extra["version"],
+    )
 
 
 def peek(folder: Path) -> Contents:

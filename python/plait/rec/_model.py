@@ -23,8 +23,8 @@ BETAS = (0.9, 0.98)
 ROW_DROPOUT = 0.2
 TOKENS_AT_ONCE = 4096
 
-# The model that training changes; the one that suggests; and the one that was tested, once that is another.
-Role = Literal["learning", "best", "measured"]
+# The model that training changes; its running average; the one that suggests; and the one that is tested.
+Role = Literal["learning", "averaged", "best", "measured"]
 
 
 class NextItemModel(torch.nn.Module):
@@ -112,17 +112,19 @@ class NextItemModel(torch.nn.Module):
         with dense_only():
             self.load_state_dict(state)
 
-    def copy_from(self, source: "NextItemModel") -> None:
-        """Its weights and rows, without any optimizer's state. It may know fewer items and attributes."""
-        self.set_dense_state(source.dense_state())
+    def copy_from(self, source: "NextItemModel", keeping: float = 0) -> None:
+        """Its weights and rows, without any optimizer's state, mixed with a share of the present ones if that is above
+        0. It may know fewer items and attributes."""
+        present = self.dense_state()
+        self.set_dense_state({name: new.lerp(present[name], keeping) for name, new in source.dense_state().items()})
         counts = [self.item_count, len(self.catalogue.attributes) if self.catalogue else 0]
         for own, theirs, count in zip(self.table_modules, source.table_modules, counts, strict=False):
             for piece in self.pieces(torch.arange(count)):
                 ids = piece[self.rank :: self.ranks]
-                rows = theirs.table.lookup(ids, train=False)
+                new, old = (module.table.lookup(ids, train=False) for module in (theirs, own))
                 # An id with no row on either side must go on having none, so that training gives it its first values.
-                has_row = rows.any(1) | own.table.lookup(ids, train=False).any(1)
-                own.table.assign(ids[has_row], rows[has_row])
+                has_row = new.any(1) | old.any(1)
+                own.table.assign(ids[has_row], new.lerp(old, keeping)[has_row])
 
 
 def _table(name: str, role: Role, settings: Settings, **options: Any) -> Table:

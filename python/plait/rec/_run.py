@@ -74,6 +74,7 @@ class Run:
         self._learner = Learner(log, log.split.training_ends, unlearned, settings, storage, comm)
         self._best = NextItemModel(settings, log, "best", storage, comm)
         self._measured = NextItemModel(settings, log, "measured", storage, comm)
+        self._averaged = NextItemModel(settings, log, "averaged", storage, comm) if settings.averaging else None
         self._is_finished = False
         self._progress = Progress()
         self._validation = Exam(log.events, log.split.validation.sample(MAX_VALIDATION_USERS), settings.repeats, comm)
@@ -84,21 +85,26 @@ class Run:
         self._learner.set_lr(WARM_RATE * self._settings.lr)
 
     def resume(self, version: int) -> None:
-        others = [self._learner.model, self._measured] if version > 1 else [self._learner.model]
-        saved = _folder.read(self._out, self._best, *others)
+        saved = _folder.read(self._out, self._best, *(self._other_models() if version > 1 else [self._learner.model]))
         self._learner.model.set_dense_state(saved.weights)
         self._learner.optimizer.load_state_dict(saved.optimizer)
         self._progress = saved.progress
         if saved.measured is not None:
             self._measured.set_dense_state(saved.measured)
             self._is_finished = True
+        if self._averaged is not None and saved.averaged is not None:
+            self._averaged.set_dense_state(saved.averaged)
         self._draw()
+
+    def _other_models(self) -> list[NextItemModel]:
+        return [model for model in (self._learner.model, self._measured, self._averaged) if model is not None]
 
     def _save(self) -> None:
         weights, optimizer = self._learner.model.dense_state(), self._learner.optimizer.state_dict()
         measured = self._measured.dense_state() if self._is_finished else None
-        contents = Contents(self._settings, self._log, self._progress, weights, optimizer, measured)
-        _folder.write(self._out, contents, self._best, self._learner.model, self._measured)
+        averaged = None if self._averaged is None else self._averaged.dense_state()
+        contents = Contents(self._settings, self._log, self._progress, weights, optimizer, measured, averaged)
+        _folder.write(self._out, contents, self._best, *self._other_models())
         self._draw()
 
     def _draw(self) -> None:
@@ -124,10 +130,15 @@ class Run:
             if len(losses) % max(STEPS_BETWEEN_SAVES, len(plan) // MAX_SAVES_AN_EPOCH) == 0:
                 self._save()
             on_step(len(losses), len(plan))
-        quality = self._validation.of_model(self._learner.model)
+        candidate = self._learner.model
+        if self._averaged is not None:
+            # The first epochs are soon outdated, so the average starts with a short memory.
+            self._averaged.copy_from(candidate, keeping=min(self._settings.averaging, (number - 1) / (number + 1)))
+            candidate = self._averaged
+        quality = self._validation.of_model(candidate)
         self._progress = Progress([*self._progress.curve, Epoch(number, fmean(losses), *quality)])
         if self._progress.best.number == number:
-            self._best.copy_from(self._learner.model)
+            self._best.copy_from(candidate)
         self._save()
         return self._progress.curve[-1]
 

@@ -40,6 +40,7 @@ class Settings:
     seed: int = _setting(0, 0, 2**63 - 1)
     epochs: int = _setting(200, 1, 10**6)
     patience: int = _setting(10, 1, 10**6)
+    averaging: float = _setting(0.0, 0, 0.99)
     repeats: bool = False
 
     def __post_init__(self) -> None:

@@ -72,6 +72,7 @@ def train(
     batch_size: Annotated[int | None, _setting("Events in a step, of all ranks together.")] = None,
     negatives: Annotated[int | None, _setting("Random items that a step's targets must beat.")] = None,
     temperature: Annotated[float | None, _setting("What the loss divides cosines by.")] = None,
+    averaging: Annotated[float | None, _setting("What a running average of the weights keeps at each epoch.")] = None,
     admit_after: Annotated[int | None, _setting("An item gets a row once training has seen it this often.")] = None,
     seed: Annotated[int | None, _setting("Of all random draws.")] = None,
     epochs: Annotated[int | None, _setting("The most passes over the events.")] = None,
