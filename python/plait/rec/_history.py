@@ -125,8 +125,13 @@ class History:
             torch.from_numpy(numpy.array(own[window.start + known :])) for own in (self._items, self._actions)
         )
         x = self._model.embed(items, actions, torch.arange(known, len(window)))
-        block_table = torch.arange(self._pages.shape[2])[None]
-        layout = {"cu_seqlens_q": [0, len(x)], "block_table": block_table, "kv_lens": [known], "num_targets": [0]}
+        numbers = {
+            "cu_seqlens_q": [0, len(x)],
+            "block_table": [range(self._pages.shape[2])],
+            "kv_lens": [known],
+            "num_targets": [0],
+        }
+        layout = {name: torch.from_numpy(numpy.array(values)) for name, values in numbers.items()}
         times = {"q_times": seconds[known:], "k_times": seconds[None]}
         for layer, (k_pages, v_pages) in zip(self._model.layers, self._pages, strict=True):
             u, v, q, k = layer._project(x)

@@ -33,7 +33,7 @@ def make_app(service: Service, access: Access) -> FastAPI:
         async def endpoint(request: Request) -> Response:
             raw = await read_body(request)
             with seconds.time():
-                return json_response(await service.answer(lambda: answer(body.parse(raw))))
+                return json_response(service.answer(lambda: answer(body.parse(raw))))
 
         return body, endpoint
 

@@ -1,10 +1,11 @@
-"""Answering requests, on one thread, from a model that can be replaced."""
+"""Answering requests from a model that can be replaced."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Lock
+
+import torch
 
 from plait.rec import Recommender, Suggestion
 from plait.serve._errors import ApiError, as_api_error
@@ -13,43 +14,34 @@ from plait.serve._recommending.bodies import Event, EventsBody, SimilarBody, Sug
 from plait.serve._recommending.visitors import LiveEvent, Visitors
 from plait.tables import Storage
 
-MAX_WAITING = 2048
-
 
 class Service:
     def __init__(self, folder: Path, storage: Storage, cache_bytes: int) -> None:
         self._folder, self._storage = folder, storage
-        self._thread = ThreadPoolExecutor(1)  # Each request has all the cores in turn.
-        self._waiting = 0
+        self._in_use = Lock()
         self.visitors = Visitors(self._load(), cache_bytes)
         self.loads = 1
-        self._thread.submit(self._warm_up).result()
 
     def _load(self) -> Recommender:
+        """With all that its first request would otherwise wait for."""
         recommender = Recommender(self._folder, storage=self._storage)
-        recommender.popular(top=1)
-        _ = recommender._ranker
+        recommender.suggest(items=[recommender.popular(top=1)[0].item])
         return recommender
 
-    def _warm_up(self) -> None:
-        recommender = self.visitors.recommender
-        recommender.suggest(items=recommender._events.item_ids[:1])
-
     def reload(self) -> None:
-        """Requests go on with the old model until the new one is ready."""
-        self._thread.submit(self.visitors.switch_to, self._load()).result()
-        self.loads += 1
+        """For another thread. Requests go on with the old model until the new one is ready."""
+        recommender = self._load()
+        with self._in_use:
+            self.visitors.switch_to(recommender)
+            self.loads += 1
 
-    async def answer(self, work: Callable[[], Object]) -> Object:
-        if self._waiting >= MAX_WAITING:
-            raise ApiError(f"the queue is full: it holds {MAX_WAITING} requests", status=429)
-        self._waiting += 1
+    def answer(self, work: Callable[[], Object]) -> Object:
+        """On the event loop: a request has all the cores, so a thread would only add two waits for a free one."""
         try:
-            return await asyncio.wrap_future(self._thread.submit(work))
+            with self._in_use, torch.inference_mode():
+                return work()
         except Exception as error:
             raise as_api_error(error) from None
-        finally:
-            self._waiting -= 1
 
     def add_events(self, body: EventsBody) -> Object:
         events, items = self._checked(body.events, "events"), self.visitors.recommender._items
