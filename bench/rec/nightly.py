@@ -33,7 +33,7 @@ _PLAIT = [sys.executable, "-m", "plait", "rec"]
 
 def random_folder(folder: Path, users: int, items: int) -> None:
     """The default model with random weights, which take as long to score as learned ones."""
-    random, settings, count = numpy.random.default_rng(0), rec.Settings()._fixed(), users * EVENTS_A_USER
+    random, settings, count = numpy.random.default_rng(0), rec.Settings(), users * EVENTS_A_USER
     events = Events(
         [f"user{number:08}" for number in range(users)],
         [f"item{number}" for number in range(items)],

@@ -33,7 +33,7 @@ class CellFile:
 
     def names_its_columns(self) -> bool:
         if self.text is None:
-            return True
+            return any(self._layout.candidates(_parquet.column_names(self.path)).values())
         return any(map(self._columns_named, chain.from_iterable(Reader(self.text, MAX_LINE).headers(self._separators))))
 
     def _columns_named(self, header: Header) -> int:

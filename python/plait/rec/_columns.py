@@ -64,8 +64,8 @@ class Columns:
     def places(self, header: Sequence[str], where: str) -> list[int]:
         """In the order of the roles. If the time has a column for the date, that is its place, and its own is last."""
         found, clock = self.candidates(header), []
-        if sorted(_plain(header[place]) for place in found["time"]) == ["date", "time"]:
-            date, *clock = sorted(found["time"], key=lambda place: _plain(header[place]))
+        if sorted(plain_name(header[place]) for place in found["time"]) == ["date", "time"]:
+            date, *clock = sorted(found["time"], key=lambda place: plain_name(header[place]))
             found["time"] = [date]
         for role, places in found.items():
             given = getattr(self, role)
@@ -94,7 +94,7 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:30])
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """RecBole's headers give a type, as in `user_id:token`."""
     return re.sub(r":(token|float)$|[\W_]", "", name.casefold())
 
@@ -104,7 +104,7 @@ def places_of(role: str, given: str | None, header: Sequence[str]) -> list[int]:
         return [int(given) - 1] if 1 <= int(given) <= len(header) else []
     if given in header:
         return [place for place, name in enumerate(header) if name == given]
-    for names in [[_plain(given)]] if given else map(str.split, USUAL_NAMES.get(role, ())):
-        if places := [place for place, name in enumerate(header) if _plain(name) in names]:
+    for names in [[plain_name(given)]] if given else map(str.split, USUAL_NAMES.get(role, ())):
+        if places := [place for place, name in enumerate(header) if plain_name(name) in names]:
             return places
     return []

@@ -17,12 +17,12 @@ _FOR_FEW_LONG_HISTORIES = {"lr": 0.012, "temperature": 0.1, "averaging": 0.75, "
 
 def for_log(given: Settings, events: Events) -> Settings:
     is_small_and_long = _LONG_HISTORY_EVENTS * len(events.user_ids) <= len(events.items) <= _SMALL_LOG_EVENTS
-    return (given._or_else(**_FOR_FEW_LONG_HISTORIES) if is_small_and_long else given)._fixed()
+    return given._or_else(**_FOR_FEW_LONG_HISTORIES) if is_small_and_long else given
 
 
 def for_warm_start(given: Settings, earlier: Settings, folder: Path) -> Settings:
     """The earlier model's, but for a short run."""
-    settings = given._or_else(**asdict(earlier) | {"epochs": 3, "patience": 1})._fixed()
+    settings = given._or_else(**asdict(earlier) | {"epochs": 3, "patience": 1, "repeats": False})
     for name in _MODEL_SHAPE:
         if (theirs := getattr(earlier, name)) != (own := getattr(settings, name)):
             raise ValueError(f"{folder} was trained with {name} {theirs}, so a warm start from it cannot have {own}")

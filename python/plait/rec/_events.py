@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy
 from numpy.typing import NDArray
 
+from plait.rec._columns import Columns
+
 Integers = NDArray[numpy.int64]
 Flags = NDArray[numpy.bool_]
 
@@ -42,6 +44,9 @@ class Events:
     actions: NDArray[numpy.uint8] | None = None
     action_names: list[str] = field(default_factory=list)
     predicted: list[str] = field(default_factory=list)
+    # How the files were read, which a warm start follows.
+    columns: Columns = field(default_factory=Columns)
+    day_first: bool | None = None
 
     def is_predicted(self, action: int) -> bool:
         return not self.predicted or self.action_names[action] in self.predicted

@@ -16,6 +16,7 @@ from plait import nn
 from plait.comm import Communicator
 from plait.nn._checkpoint import read_extra
 from plait.rec._catalogue import Catalogue
+from plait.rec._columns import Columns
 from plait.rec._events import Events
 from plait.rec._log import Log
 from plait.rec._model import NextItemModel
@@ -26,12 +27,13 @@ FORMAT = "plait-rec"
 VERSION = 2
 
 # Version 1 had no actions, attributes or warm starts, and its best model never went on to the held-out events.
-_ADDED_IN_VERSION_2 = {
+_ADDED_IN_VERSION_2: dict[str, Any] = {
     "names": b"[[], [], null]",
     "catalogue": None,
     "is_new": None,
     "measured": None,
     "averaged": None,
+    "reading": {"columns": {}, "day_first": None},
 }
 
 
@@ -85,6 +87,7 @@ def write(folder: Path, contents: Contents, best: NextItemModel, *others: NextIt
         "names": json.dumps([events.action_names, events.predicted, catalogue and catalogue.attributes]).encode(),
         "events": {name: getattr(events, name) for name in ("offsets", "items", "seconds", "actions")},
         "catalogue": catalogue and {"offsets": catalogue.offsets, "numbers": catalogue.numbers},
+        "reading": {"columns": asdict(events.columns), "day_first": events.day_first},
         "is_new": contents.log.is_new,
         "curve": contents.progress.curve,
         "losses": numpy.array(contents.progress.losses),
@@ -107,9 +110,10 @@ def _contents(folder: Path, extra: Any) -> Contents:
     action_names, predicted, attributes = json.loads(extra["names"])
     user_ids, item_ids = json.loads(extra["ids"])
     events = Events(user_ids, item_ids, **extra["events"], action_names=action_names, predicted=predicted)
+    events.columns, events.day_first = Columns(**extra["reading"]["columns"]), extra["reading"]["day_first"]
     catalogue = extra["catalogue"] and Catalogue([(name, value) for name, value in attributes], **extra["catalogue"])
     progress = Progress([Epoch(*epoch) for epoch in extra["curve"]], extra["losses"].tolist())
-    log, settings = Log(events, catalogue, extra["is_new"]), Settings(**extra["settings"])._fixed()
+    log, settings = Log(events, catalogue, extra["is_new"]), Settings(**extra["settings"])
     return Contents(
         settings,
         log,

@@ -78,15 +78,18 @@ class History:
     def _suggest(self, top: int, biases: Floats | None, repeats: bool | None) -> list[Suggestion]:
         recommender, events = self._recommender, self._recommender._events
         top = recommender._checked_top(top)
-        if not self._items and self._skips_unknown:
-            return suggestions_of(recommender._popularity.top(top, biases), events.item_ids)[0]
         excluded = nothing_excluded(1)
         if not recommender._allows_repeats(repeats):
             seen = {
                 item for item, action in zip(self._items, self._actions, strict=True) if events.is_predicted(action)
             }
             excluded = numpy.array(sorted(seen), numpy.int64), numpy.array([0, len(seen)])
+        if self._gets_popular_items():
+            return suggestions_of(recommender._popularity.top(top, excluded[0], biases), events.item_ids)[0]
         return suggestions_of(recommender._ranker.top(self._current_state(), excluded, top, biases), events.item_ids)[0]
+
+    def _gets_popular_items(self) -> bool:
+        return self._skips_unknown and not any(self._recommender._has_vector[item] for item in self._items)
 
     def _fork(self) -> Self:
         fork = copy.copy(self)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,20 @@ class Log:
         return digest.hexdigest()
 
 
+def unlearned_events(log: Log, earlier: Log) -> Flags:
+    """What a finished model of the `earlier` log lacks: new events, and those of items whose attributes changed."""
+    if log.is_new is None or log.events.predicted != earlier.events.predicted:
+        return numpy.ones(len(log.events.items), bool)
+    if log.catalogue is None:
+        return log.is_new
+    items = range(len(log.events.item_ids))
+    has_changed = [
+        log.catalogue.of(item) != (earlier.catalogue.of(item) if earlier.catalogue else set()) for item in items
+    ]
+    unlearned: Flags = log.is_new | numpy.array(has_changed)[log.events.items]
+    return unlearned
+
+
 def joined_log(
     events: Events, predict: list[str], earlier: Log | None = None, earlier_folder: Path | None = None
 ) -> Log:
@@ -47,11 +62,8 @@ def joined_log(
     """
     is_new, known_items = None, 0
     if earlier is not None:
-        if (earlier.events.actions is None) != (events.actions is None):
-            advice = "without actions, so a warm start cannot have --action"
-            if events.actions is None:
-                advice = "with actions; name their column with --action"
-            raise ValueError(f"{earlier_folder} was trained {advice}")
+        if earlier.events.actions is None and events.actions is not None:
+            raise ValueError(f"{earlier_folder} was trained without actions, so a warm start cannot have --action")
         events, is_new = merged(earlier.events, events)
         predict, known_items = predict or earlier.events.predicted, len(earlier.events.item_ids)
         for kind, field in (("users", "user_ids"), ("items", "item_ids"), ("actions", "action_names")):
@@ -79,9 +91,10 @@ def with_attributes(log: Log, attributes: dict[str, list[Attribute]], path: Path
     known = log.events.item_ids
     item_ids, numbers = extended(known, [*attributes])
     warn_of_look_alikes(f"{path} and the events", "items", item_ids[len(known) :], among=known)
-    if attributes and log.catalogue is None and numbers.min() >= len(known):
-        raise ValueError(
-            f"{path} lists none of the events' items: it has {item_ids[len(known)]!r}, and they {known[0]!r}"
-        )
+    if attributes and numbers.min() >= len(known):
+        doubt = f"{path} lists none of the events' items: it has {item_ids[len(known)]!r}, and they {known[0]!r}"
+        if log.catalogue is None:
+            raise ValueError(doubt)
+        warnings.warn(doubt, stacklevel=2)
     catalogue = catalogue_of(item_ids, attributes, log.catalogue, str(path))
     return Log(replace(log.events, item_ids=item_ids), catalogue, log.is_new)

@@ -51,5 +51,7 @@ def merged(old: Events, new: Events) -> tuple[Events, Flags]:
         seconds[order],
         None if actions is None else actions[order].astype(numpy.uint8),
         action_names,
+        columns=new.columns,
+        day_first=new.day_first,
     )
     return events, is_new[order]

@@ -2,7 +2,7 @@
 
 import numpy
 
-from plait.rec._events import Events
+from plait.rec._events import Events, Integers
 from plait.rec._ranking import Floats, Ranking
 
 _WEEK = 7 * 24 * 3600
@@ -26,6 +26,9 @@ class Popularity:
         self._items = numpy.lexsort((-counts, -weights))[: numpy.count_nonzero(counts)]
         self._shares = (weights / weights.sum())[self._items].astype(numpy.float32)
 
-    def top(self, top: int, biases: Floats | None) -> Ranking:
-        places = slice(top) if biases is None else numpy.flatnonzero(biases[self._items] == 0)[:top]
+    def top(self, top: int, excluded: Integers, biases: Floats | None) -> Ranking:
+        places = numpy.arange(min(top + len(excluded), len(self._items)))
+        if biases is not None:
+            places = numpy.flatnonzero(biases[self._items] == 0)[: len(places)]
+        places = places[~numpy.isin(self._items[places], excluded)][:top]
         return Ranking(self._shares[None, places], self._items[None, places])

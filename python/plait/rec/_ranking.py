@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plait import _native
-from plait.rec._events import Integers
+from plait.rec._events import Flags, Integers
 from plait.rec._model import NextItemModel
 
 Floats = NDArray[numpy.float32]
@@ -67,6 +67,9 @@ class Ranker:
     def of_vectors(cls, vectors: Tensor) -> Self:
         whole = _packed([torch.arange(len(vectors))], lambda _: vectors, vectors.shape[1])
         return cls(lambda: iter([whole]))
+
+    def has_vector(self) -> Flags:
+        return numpy.concatenate([part.biases == 0 for part in self._parts()])
 
     def top(self, states: Tensor, excluded: Excluded, top: int, biases: Floats | None = None) -> Ranking:
         """`biases` are added to the items' scores. Of equal scores, the item with the lower number comes first."""

@@ -6,10 +6,13 @@ from bisect import bisect_right
 
 import numpy
 
+from plait.rec._columns import listed
 from plait.rec._events import MAX_ACTIONS, Events, Integers, offsets_of
 from plait.rec._ids import warn_of_look_alikes
 from plait.rec._rows import EventFile
-from plait.rec._times import SECOND, is_shortened, parse_times
+from plait.rec._times import SECOND, day_comes_first, is_shortened, parse_times
+
+_DECADE = 3652 * 24 * 3600
 
 
 def name_of(*files: EventFile) -> str:
@@ -26,8 +29,17 @@ def _warn_of_ties(name: str, example: str, owners: Integers, seconds: Integers) 
         )
 
 
-def read_events(*files: EventFile, may_be_empty: bool = False) -> Events:
-    """The files count as one, so together they settle what one's times leave open."""
+def _warn_of_damage(earlier: Events, actions: list[str], first_time: int, its_line: str, name: str) -> None:
+    """A line that was cut short while the log was being written would stay in every later model."""
+    if first_time < earlier.seconds.min() - _DECADE:
+        warnings.warn(f"{its_line}: the time is over ten years before the earlier model's first event", stacklevel=2)
+    if earlier.actions is not None and (added := [each for each in actions if each not in earlier.action_names]):
+        warnings.warn(f"{name}: the earlier model has no action such as {listed(added)}", stacklevel=2)
+
+
+def read_events(*files: EventFile, earlier: Events | None = None) -> Events:
+    """The files count as one, so together they settle what one's times leave open. After `earlier` events,
+    they may be empty."""
     user_numbers: dict[str, int] = {}
     item_numbers: dict[str, int] = {}
     time_numbers: dict[str, int] = {}
@@ -53,14 +65,23 @@ def read_events(*files: EventFile, may_be_empty: bool = False) -> Events:
         return files[bisect_right(times_before_file, number) - 1].where(first_lines[number])
 
     name, skipped_rows = name_of(*files), sum(file.skipped_rows for file in files)
-    if not users and (skipped_rows or not may_be_empty):
+    if not users and (skipped_rows or earlier is None):
         skipped = f": the user is missing in all {skipped_rows:,} rows" if skipped_rows else ""
         raise ValueError(f"{name} has no events{skipped}")
     for kind, ids in (("users", user_numbers), ("items", item_numbers), ("actions", action_numbers)):
         warn_of_look_alikes(name, kind, ids)
-    moments = parse_times(time_numbers, where)
+    day_first = day_comes_first(time_numbers, where, None if earlier is None else earlier.day_first)
+    moments = parse_times(time_numbers, where, bool(day_first))
     seconds = numpy.array([moment // SECOND for moment in moments], numpy.int64)[numpy.asarray(times)]
     fractions = numpy.array([moment % SECOND for moment in moments], numpy.int64)[numpy.asarray(times)]
+    if earlier is not None and moments:
+        _warn_of_damage(
+            earlier,
+            [*action_numbers],
+            min(moments) // SECOND,
+            where([*time_numbers][moments.index(min(moments))]),
+            name,
+        )
 
     user_ids = sorted(user_numbers)
     owners = numpy.argsort([user_numbers[user] for user in user_ids])[numpy.asarray(users)]
@@ -75,4 +96,6 @@ def read_events(*files: EventFile, may_be_empty: bool = False) -> Events:
         seconds[order],
         numpy.asarray(actions)[order] if files[0].has_actions else None,
         [*action_numbers],
+        columns=files[0].columns,
+        day_first=day_first,
     )

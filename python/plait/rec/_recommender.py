@@ -10,6 +10,7 @@ import torch
 
 from plait.rec import _folder
 from plait.rec._columns import listed
+from plait.rec._events import Flags
 from plait.rec._history import History
 from plait.rec._ids import Id, Ids, each_id
 from plait.rec._popularity import Popularity
@@ -36,8 +37,8 @@ class Recommender:
     def history(self, *, user: Id | None = None, items: Iterable[Id] = (), skip_unknown: bool = False) -> History:
         """All of a known user's events, or none, followed by `items`.
 
-        With `skip_unknown`, an unknown user has no events, unknown items go to `unknown_items`, and an empty history
-        suggests what is popular.
+        With `skip_unknown`, an unknown user has no events, unknown items go to `unknown_items`, and a history with no
+        item that the model has learned suggests what is popular.
         """
         history, events = History(self), self._events
         history._skips_unknown = skip_unknown
@@ -105,6 +106,10 @@ class Recommender:
     @cached_property
     def _ranker(self) -> Ranker:
         return Ranker.of_model(self._model)
+
+    @cached_property
+    def _has_vector(self) -> Flags:
+        return self._ranker.has_vector()
 
     @cached_property
     def _popularity(self) -> Popularity:

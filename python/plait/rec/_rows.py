@@ -50,6 +50,7 @@ class EventFile:
     ) -> None:
         self._cells = CellFile(path, columns, separator, encoding)
         self.path, self.where, self.has_actions = path, self._cells.where, columns.action is not None
+        self.columns = columns
         self._skip_missing_users, self._keep_na_ids = skip_missing_users, keep_na_ids
         self.skipped_rows = 0
 

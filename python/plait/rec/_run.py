@@ -15,6 +15,7 @@ from plait.rec._folder import Contents, Epoch, Progress
 from plait.rec._learner import Learner
 from plait.rec._log import Log
 from plait.rec._model import NextItemModel
+from plait.rec._ranking import Ranker
 from plait.rec._settings import Settings
 from plait.tables import Storage
 
@@ -55,6 +56,8 @@ class Report:
     # Those that the earlier model did not hold; or with none, all.
     new_events: int = 0
     settings: Settings | None = None
+    # Those that have no vector, and so are suggested only as popular.
+    unlearned_items: int = 0
 
 
 class Run:
@@ -182,4 +185,5 @@ class Run:
             testable_users=len(split.test.users),
             new_events=len(events.items) if self._log.is_new is None else int(self._log.is_new.sum()),
             settings=self._settings,
+            unlearned_items=int((~Ranker.of_model(self._best.eval()).has_vector()).sum()),
         )

@@ -1,30 +1,39 @@
 """What decides a trained model."""
 
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Self
 
 from plait.tables._options import integer, number
 
 
-class _Unset:
-    """Marks a default. It reads as its number, but training may put a better one in its place."""
-
-
-class _UnsetInteger(_Unset, int):
-    pass
-
-
-class _UnsetFloat(_Unset, float):
-    pass
-
-
 def _setting(default: float, least: float, most: float) -> Any:
-    unset = _UnsetInteger(default) if isinstance(default, int) else _UnsetFloat(default)
-    return field(default=unset, metadata={"range": (least, most)})
+    return field(default=default, metadata={"range": (least, most)})
+
+
+class _KnowsWhatWasGiven:
+    """The names are in a slot, so that `vars` and `asdict` show only the settings."""
+
+    __slots__ = ("_given",)
+    _given: frozenset[str]
+
+    def __new__(cls, **given: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_given", frozenset(given))
+        return self
+
+    def _is_unset(self, name: str) -> bool:
+        return name not in self._given and bool(getattr(self, name) == getattr(type(self), name))
+
+    def _given_values(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not self._is_unset(name)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._given_values()), ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(_KnowsWhatWasGiven):
     """docs/recommending.md explains each. Those that are not given may follow the log's shape, or an earlier model."""
 
     dim: int = _setting(64, 1, 512)
@@ -45,7 +54,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            if each.metadata and not self._is_unset(each.name):
+            if each.metadata:
                 value = (integer if each.type is int else number)(each.name, getattr(self, each.name))
                 least, most = each.metadata["range"]
                 if not least <= value <= most:
@@ -56,15 +65,6 @@ class Settings:
         if self.dim % self.heads:
             raise ValueError(f"heads must divide dim, got {self.heads} and {self.dim}")
 
-    def _is_unset(self, name: str) -> bool:
-        # A default of another field, as in `Settings(epochs=Settings().patience)`, is a choice.
-        value = getattr(self, name)
-        return isinstance(value, _Unset) and value == getattr(Settings, name)
-
     def _or_else(self, **values: Any) -> Self:
         """With these values in place of those that were not given."""
-        return replace(self, **{name: value for name, value in values.items() if self._is_unset(name)})
-
-    def _fixed(self) -> Self:
-        """With plain numbers, all of which count as given."""
-        return replace(self, **{each.name: each.type(getattr(self, each.name)) for each in fields(self)})  # type: ignore[operator]
+        return replace(self, **values | self._given_values())

@@ -63,9 +63,14 @@ def _ambiguous(text: str, where: Where, reason: str) -> ValueError:
     return ValueError(f"{where(text)}: the date {text!r} is ambiguous, as {reason}; write dates as 2024-01-31")
 
 
-def _day_comes_first(texts: Mapping[str, object], where: Where) -> bool:
+def day_comes_first(texts: Mapping[str, object], where: Where, earlier: bool | None) -> bool | None:
+    """None if the texts neither say nor need it. What they leave open follows `earlier` files."""
     dates = [match for text in texts if (match := _YEAR_LAST.fullmatch(text))]
-    if dates and all(len(date[1]) == len(date[4]) == 2 and int(date[3]) <= 12 and int(date[4]) <= 31 for date in dates):
+    if not dates:
+        return earlier
+    if earlier is None and all(
+        len(date[1]) == len(date[4]) == 2 and int(date[3]) <= 12 and int(date[4]) <= 31 for date in dates
+    ):
         firsts, lasts = ({date[part] for date in dates} for part in (1, 4))
         if dates[0][2] == "-" or len(firsts) < len(lasts):
             raise _ambiguous(dates[0][0], where, "its year could come first or last")
@@ -74,9 +79,9 @@ def _day_comes_first(texts: Mapping[str, object], where: Where) -> bool:
     if any(int(date[3]) > 12 for date in dates):
         return False
     for date in dates:
-        if int(date[1]) != int(date[3]):
+        if earlier is None and int(date[1]) != int(date[3]):
             raise _ambiguous(date[0], where, "no day in the file is above 12")
-    return True
+    return earlier
 
 
 def _unit_of(numbers: Mapping[str, Decimal], where: Where) -> int:
@@ -100,7 +105,7 @@ def is_shortened(text: str) -> bool:
     return bool(_SHORTENED.fullmatch(text))
 
 
-def parse_times(texts: Mapping[str, object], where: Where) -> list[int]:
+def parse_times(texts: Mapping[str, object], where: Where, day_first: bool) -> list[int]:
     """For each of a column's distinct texts, in order. With no zone, a time is in UTC."""
     numbers, compact_dates = parse_numbers(texts, where), {}
     if 2 * sum(bool(_COMPACT.fullmatch(_digits(value))) for value in numbers.values()) > len(numbers):
@@ -108,7 +113,6 @@ def parse_times(texts: Mapping[str, object], where: Where) -> list[int]:
     if numbers and all(_SERIAL_DAYS[0] <= value <= _SERIAL_DAYS[1] for value in numbers.values()):
         numbers = {text: ((value - _SERIAL_1970) * 86_400).to_integral_value() for text, value in numbers.items()}
     unit = _unit_of(numbers, where) if numbers else 0
-    day_first = _day_comes_first(texts, where)
     times = []
     for text in texts:
         try:

@@ -2,22 +2,22 @@
 
 import fcntl
 import os
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import numpy
 import torch
 
 import plait
 from plait.comm import Communicator
 from plait.rec import _defaults, _folder
 from plait.rec._batches import training_windows
-from plait.rec._catalogue import read_attributes
 from plait.rec._columns import Columns
 from plait.rec._folder import Contents, Epoch
-from plait.rec._log import Log, joined_log, with_attributes
+from plait.rec._item_files import read_attributes
+from plait.rec._log import Log, joined_log, unlearned_events, with_attributes
 from plait.rec._reading import name_of, read_events
 from plait.rec._rows import EventFile, event_paths
 from plait.rec._run import Report, Run
@@ -93,11 +93,16 @@ def train(
     out, given = Path(out), settings or Settings()
     item_file, earlier_folder = (None if path is None else Path(path) for path in (items, warm_start))
     predicted = [predict] if isinstance(predict, str) else [*map(str, predict)]
-    if predicted and action is None:
-        raise ValueError("--predict needs --action, which names the column of actions")
     if earlier_folder and out.resolve().is_relative_to(earlier_folder.resolve()):
         raise ValueError(f"a warm start leaves {earlier_folder} alone, so its output must be elsewhere, not {out}")
-    columns = Columns(*(None if name is None else str(name) for name in (user, item, time, action)))
+    comm = comm or plait.comm.join(f"rec-{uuid.uuid4().hex}", 0, 1)
+    earlier_model, earlier = _folder.read_best(earlier_folder, storage, comm) if earlier_folder else (None, None)
+
+    names = {"user": user, "item": item, "time": time, "action": action}
+    named = {role: str(name) for role, name in names.items() if name is not None}
+    columns = replace(earlier.log.events.columns if earlier else Columns(), **named)
+    if predicted and columns.action is None:
+        raise ValueError("--predict needs --action, which names the column of actions")
     places = [Path(events)] if isinstance(events, str | os.PathLike) else map(Path, events)
     files = [
         EventFile(path, columns, sep, encoding=encoding, skip_missing_users=skip_missing_users, keep_na_ids=keep_na_ids)
@@ -106,23 +111,18 @@ def train(
     ]
     if not files:
         raise ValueError(f"{item_file} cannot hold both the items and all the events")
-    attributes = read_attributes(item_file, columns.item, encoding, keep_na_ids) if item_file else {}
-    new_events = read_events(*files, may_be_empty=earlier_folder is not None)
-
-    comm = comm or plait.comm.join(f"rec-{os.getpid()}-{id(new_events)}", 0, 1)
-    if earlier_folder is None:
-        log = with_attributes(joined_log(new_events, predicted), attributes, item_file)
+    new_events = read_events(*files, earlier=earlier.log.events if earlier else None)
+    log = joined_log(new_events, predicted, earlier.log if earlier else None, earlier_folder)
+    attributes = read_attributes(item_file, log.events, encoding, keep_na_ids) if item_file else {}
+    log = with_attributes(log, attributes, item_file)
+    if earlier is None or earlier_folder is None:
         _require_enough(log, name_of(*files))
-        earlier_model, unlearned, chosen = None, None, _defaults.for_log(given, log.events)
+        unlearned, chosen = None, _defaults.for_log(given, log.events)
     else:
-        earlier_model, earlier = _folder.read_best(earlier_folder, storage, comm)
-        log = with_attributes(joined_log(new_events, predicted, earlier.log, earlier_folder), attributes, item_file)
         # A run that did not finish has not learned all that it holds.
-        is_whole = earlier.measured is not None and earlier.log.events.predicted == log.events.predicted
-        unlearned = log.is_new if is_whole else numpy.ones(len(log.events.items), bool)
+        unlearned = unlearned_events(log, earlier.log) | (earlier.measured is None)
         chosen = _defaults.for_warm_start(given, earlier.settings, earlier_folder)
-        del earlier
-    del new_events, attributes
+    del earlier, new_events, attributes
 
     with _sole_use(out, comm), torch.random.fork_rng([]), torch.enable_grad():
         if (out / "manifest.json").exists():

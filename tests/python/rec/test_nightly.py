@@ -1,16 +1,19 @@
 """Warm starts, repeats, actions and catalogues, and the ways to ask for suggestions."""
 
+import copy
 import csv
 import json
+import pickle
 import random
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
 
 import duckdb
 import pytest
 
 from plait import rec
-from plait.rec import _run
+from plait.rec import _folder, _run
 from plait.tables import Storage
 from processes import call_plait, error_line
 from rec import shop
@@ -149,7 +152,8 @@ def test_actions_tell_events_apart_and_only_some_are_predicted(tmp_path):
     assert right > 50
     with pytest.raises(ValueError, match="unknown action 'wish'"):
         history.add(1, action="wish")
-    with pytest.raises(ValueError, match="name their column with --action"):
+    file.write_text("user,item,time,type\n1,1,100,vi\n")
+    with pytest.warns(UserWarning, match="has no action such as 'vi'"):
         rec.train(file, tmp_path / "next", warm_start=tmp_path / "model")
 
 
@@ -160,16 +164,72 @@ def test_a_catalogue_lets_an_item_with_no_events_be_suggested(tmp_path):
     ]
     lines = [f"{kind}-{item};Item {kind}{item};kind {kind}" for kind in range(8) for item in [*range(8), "new"]]
     (tmp_path / "items.csv").write_text("Catalogue;;\nSKU;Title;Category\n" + "\n".join(lines))
-    with pytest.warns(UserWarning, match="no two items share a value of 'Title'"):
+    with pytest.warns(UserWarning, match="no two items share a value of 'title'"):
         rec.train(
             shop.write(tmp_path / "events.csv", rows), tmp_path / "one", items=tmp_path / "items.csv", settings=SMALL
         )
-    duckdb.sql("SELECT '3-newer' AS item, 'kind 3' AS Category").write_parquet(str(tmp_path / "more.parquet"))
-    rec.train(tmp_path / "events.csv", tmp_path / "two", items=tmp_path / "more.parquet", warm_start=tmp_path / "one")
+    duckdb.sql("SELECT '3-newer' AS item, 'KIND 3' AS category").write_parquet(str(tmp_path / "more.parquet"))
+    with pytest.warns(UserWarning, match="lists none of the events' items"):
+        rec.train(
+            tmp_path / "events.csv", tmp_path / "two", items=tmp_path / "more.parquet", warm_start=tmp_path / "one"
+        )
     recommender = rec.Recommender(tmp_path / "two")
     assert all(f"{user}-new" in items_of(recommender.suggest(user=user, top=4)) for user in range(8))
     assert "3-newer" in items_of(recommender.suggest(user=3, top=4))
     assert {item[0] for item in items_of(recommender.similar("5-new", top=8))} == {"5"}
+
+
+def test_a_first_catalogue_is_learned_by_its_ids_with_no_new_events(tmp_path):
+    rows = [(user, f"{user % 8}-{(user + step) % 5}", step) for user in range(160) for step in range(4)]
+    rec.train(file := shop.write(tmp_path / "events.csv", rows), tmp_path / "one", settings=SMALL)
+    lines = [f"{kind}-{item},Thing {kind}{item},{kind}\n" for kind in range(9) for item in [*range(5), "new"]]
+    (tmp_path / "items.csv").write_text("id,product,category\n" + "".join(lines))
+    with pytest.warns(UserWarning, match="value of 'product'"):
+        report = rec.train(file, tmp_path / "two", items=tmp_path / "items.csv", warm_start=tmp_path / "one")
+    assert (report.items, report.unlearned_items) == (54, 6)  # No item of kind 8 has an event.
+    recommender = rec.Recommender(tmp_path / "two")
+    assert all(f"{user}-new" in items_of(recommender.suggest(user=user, top=3)) for user in range(8))
+    assert recommender.suggest(items=["8-0"], skip_unknown=True) == recommender.popular()
+
+
+def test_a_warm_start_reads_files_as_the_earlier_run_did(tmp_path):
+    lines = [f"{n},s{n % 9},{n % 7},{1 + n // 9}/01/2024\n" for n in range(150)]
+    (file := tmp_path / "events.csv").write_text("user_id,session,item,date\n" + "".join(lines))
+    rec.train(file, tmp_path / "one", user="session", settings=replace(SMALL, epochs=1))
+    file.write_text("user_id,session,item,date\n" + lines[0] + "0,s1,1,03/02/2024\n0,s1,1,03/02/1024\n")
+    with pytest.warns(UserWarning, match="line 4: the time is over ten years before"):
+        assert rec.train(file, tmp_path / "two", warm_start=tmp_path / "one").new_events == 2
+    assert _folder.peek(tmp_path / "two").log.events.seconds.max() == datetime(2024, 2, 3, tzinfo=UTC).timestamp()
+
+
+def test_settings_are_plain_numbers_and_copies_know_which_were_given():
+    settings = rec.Settings(lr=0.006)
+    assert {type(value) for value in asdict(settings).values()} == {int, float, bool}
+    assert vars(settings) == asdict(settings)
+    for each in (copy.deepcopy(settings), pickle.loads(pickle.dumps(settings))):
+        assert each._or_else(lr=1, dim=8) == rec.Settings(dim=8)
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("002\nmovie\nBag, product\n", "002"),
+        ("In stock\n\nsku\n002\n", "002"),
+        ("id,product\n002,Mug\n", "002"),
+        ("item\n002\n", "002"),
+        ("article,qty\n002,4\n", "line 1: there is no item column among 'article', 'qty'"),
+        ("gone\n", "lists no item that the model knows"),
+        ("", "lists no item that the model knows"),
+    ],
+)
+def test_a_list_is_read_rightly_or_leaves_the_output_whole(yesterday, tmp_path, text, outcome):
+    (tmp_path / "list.csv").write_text(text)
+    (output := tmp_path / "out.csv").write_text("before")
+    run = call_plait("rec", "suggest", yesterday, "--all", "--output", output, "--allow", tmp_path / "list.csv")
+    if outcome == "002":
+        assert {line.split(",")[2] for line in output.read_text().splitlines()[1:]} == {"002"}
+    else:
+        assert outcome in error_line(run) and output.read_text() == "before"
 
 
 def test_unknown_visitors_and_items_raise_unless_skipped(yesterday):

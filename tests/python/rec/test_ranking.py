@@ -67,4 +67,8 @@ def test_what_is_popular_follows_the_latest_events_but_not_a_wrong_date():
         (f"u{n}", "launch", 100 * day) for n in range(60)
     ]
     events = events_of([*rows, ("u0", "typo", 9000 * day)])
-    assert [events.item_ids[item] for item in Popularity(events).top(3, None).items[0]] == ["launch", "classic", "typo"]
+    assert [events.item_ids[item] for item in Popularity(events).top(3, np.zeros(0, int), None).items[0]] == [
+        "launch",
+        "classic",
+        "typo",
+    ]

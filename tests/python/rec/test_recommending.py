@@ -6,6 +6,7 @@ import signal
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -126,14 +127,14 @@ def test_a_few_long_histories_get_other_defaults_and_an_average_of_the_weights(t
         return getattr(_folder.peek(folder), key)["layers.0.out.weight"]
 
     rows = [(user, (user + 7 * step) % 60, step) for user in range(10) for step in range(30)]
-    file, settings = shop.write(tmp_path / "events.csv", rows), rec.Settings(lr=0.006, dim=8)
-    chosen = rec.train(file, tmp_path / "steps", settings=replace(settings, epochs=1)).settings
+    file, settings = shop.write(tmp_path / "events.csv", rows), partial(rec.Settings, lr=0.006, dim=8)
+    chosen = rec.train(file, tmp_path / "steps", settings=settings(epochs=1)).settings
     assert (chosen.lr, chosen.temperature, chosen.averaging) == (0.006, 0.1, 0.75)
     first = first_weights(tmp_path / "steps", "weights")
-    report = rec.train(file, tmp_path / "steps", settings=replace(settings, epochs=2))
+    report = rec.train(file, tmp_path / "steps", settings=settings(epochs=2))
     second = first_weights(tmp_path / "steps", "weights")
     assert_close(first_weights(tmp_path / "steps", "averaged"), (first + 2 * second) / 3)
-    assert rec.train(file, tmp_path / "once", settings=replace(settings, epochs=2)) == report
+    assert rec.train(file, tmp_path / "once", settings=settings(epochs=2)) == report
     assert_close(
         *(Table.load(tmp_path / name, name="averaged items").export() for name in ("steps", "once")), rtol=0, atol=0
     )

@@ -110,3 +110,13 @@ def test_the_cache_and_the_held_events_stay_within_their_limits(models, monkeypa
     assert (held.held_events, held.forgotten_events) == (12, 2)
     assert dict(held.take("guest 0").suggest()) == expected(models / "yesterday", None, [("000", 0), ("001", 1)])
     assert len(held.take("guest 6")) == 0
+
+
+def test_posted_events_are_ordered_and_give_way_to_a_log_of_dates(models):
+    held, day = Visitors(rec.Recommender(models / "yesterday"), cache_bytes=10**6), 86_400
+    events = [LiveEvent("001", None, 9 * day + 50_000), LiveEvent("002", None, 9 * day + 60_000)]
+    held.add("guest", events[1:])
+    held.keep("guest", held.take("guest"))
+    held.add("guest", events[:1])
+    assert dict(held.take("guest").suggest()) == expected(models / "yesterday", None, [each[::2] for each in events])
+    assert visitors._not_yet_logged(events, [("002", 8 * day)], [("002", 8 * day), ("001", 9 * day)]) == events[1:]

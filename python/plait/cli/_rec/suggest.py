@@ -14,19 +14,25 @@ from plait.cli._rec.output import format_of, write_all
 from plait.cli._terminal import report
 
 if TYPE_CHECKING:
-    from plait.rec import Suggestion
+    from plait.rec import Recommender, Suggestion
 
 Top = Annotated[int, Option(metavar="K", help="How many items.")]
 Allow = Annotated[Path | None, Option(metavar="FILE", help="Only these items: one to a line, or a table of items.")]
 Deny = Annotated[Path | None, Option(metavar="FILE", help="None of these items.")]
 
 
-def _lists(allow: Path | None, deny: Path | None, encoding: str | None) -> dict[str, Any]:
-    from plait.rec._catalogue import read_item_list
+def _lists(recommender: "Recommender", allow: Path | None, deny: Path | None, encoding: str | None) -> dict[str, Any]:
+    from plait.rec._item_files import read_item_list
 
-    lists = {name: read_item_list(path, encoding) for name, path in (("allow", allow), ("deny", deny)) if path}
-    if allow and not lists["allow"]:
-        raise ValueError(f"{allow} lists no items, so none could be suggested")
+    def is_known(item: str) -> bool:
+        return recommender._items.find(item) is not None
+
+    lists = {
+        name: read_item_list(path, encoding, is_known) for name, path in (("allow", allow), ("deny", deny)) if path
+    }
+    if allow and not any(map(is_known, lists["allow"])):
+        example = f"; its first is {lists['allow'][0][:60]!r}" if lists["allow"] else ""
+        raise ValueError(f"{allow} lists no item that the model knows, so none could be suggested{example}")
     return lists
 
 
@@ -75,15 +81,15 @@ def suggest(
     prepare(threads)
     from plait import rec
 
-    lists = _lists(allow, deny, encoding)
     with scratch_storage(memory, disk) as storage:
         recommender = rec.Recommender(folder, storage=storage)
+        lists = _lists(recommender, allow, deny, encoding)
         if all_users:
             return write_all(recommender, output, kind, top=top, repeats=repeats, **lists)
         history = recommender.history(user=user, items=item or (), skip_unknown=skip_unknown)
         if history.unknown_items:
             report(f"Skipped items that the model does not know: {', '.join(map(repr, history.unknown_items))}")
-        if not len(history):
+        if history._gets_popular_items():
             report("The model knows none of this visitor's events, so these are the items that are popular now")
         suggestions = history.suggest(top=top, repeats=repeats, **lists)
     return _print(
@@ -108,8 +114,7 @@ def similar(
     prepare(threads)
     from plait import rec
 
-    lists = _lists(allow, deny, encoding)
     with scratch_storage(memory, disk) as storage:
-        _print(
-            rec.Recommender(folder, storage=storage).similar(item, top=top, **lists), as_json, "no other item is left"
-        )
+        recommender = rec.Recommender(folder, storage=storage)
+        suggestions = recommender.similar(item, top=top, **_lists(recommender, allow, deny, encoding))
+    _print(suggestions, as_json, "no other item is left")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MANY_REPEATS = 0.1
 _COUNTS = (
     *("events", "new_events", "users", "tested_users", "testable_users", "repeated_tests", "items", "best_epoch"),
-    "skipped_rows",
+    *("skipped_rows", "unlearned_items"),
 )
 
 
@@ -130,6 +130,10 @@ def _print_outcome(outcome: "Report", out: Path, as_json: bool, *, repeats: bool
     if not repeats and outcome.repeated_tests > _MANY_REPEATS * outcome.tested_users:
         share = outcome.repeated_tests / outcome.tested_users
         report(f"Hint: {share:.0%} of the tested events are repeats. To suggest such items, train with --repeats")
+    if outcome.unlearned_items:
+        report(
+            f"The model has learned nothing of {counted(outcome.unlearned_items, 'item')}, which no history leads to"
+        )
     if as_json:
         print(json_line(_as_json(outcome)), flush=True)
         return

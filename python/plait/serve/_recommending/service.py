@@ -25,7 +25,7 @@ class Service:
     def _load(self) -> Recommender:
         """With all that its first request would otherwise wait for."""
         recommender = Recommender(self._folder, storage=self._storage)
-        recommender.suggest(items=[recommender.popular(top=1)[0].item])
+        recommender.suggest(items=[recommender.popular(top=1)[0].item], skip_unknown=True)
         return recommender
 
     def reload(self) -> None:
@@ -60,7 +60,7 @@ class Service:
         for event in further:
             history.add(event.item, time=event.seconds, action=event.action)
         answer = _listing(history._suggest(body.top, biases, body.repeats), history.unknown_items + unknown)
-        return answer | {"popular": not len(history)}
+        return answer | {"popular": history._gets_popular_items()}
 
     def similar(self, body: SimilarBody) -> Object:
         recommender, unknown = self.visitors.recommender, list[str]()

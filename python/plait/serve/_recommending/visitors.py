@@ -1,15 +1,13 @@
 """The events that visitors have had since training, and their cached histories."""
 
-from collections import OrderedDict
-from contextlib import suppress
+from collections import Counter, OrderedDict
 from typing import NamedTuple
 
 from plait.rec import History, Recommender
 
 MAX_HELD_EVENTS = 1_000_000
 MAX_EVENTS_OF_A_VISITOR = 2000
-# The server's clock and the shop's log may give one event slightly different times.
-_SAME_EVENT_SECONDS = 60
+_HOUR = 3600
 # What Python takes for a history beside its pages, and for each of its events.
 _HISTORY_BYTES, _EVENT_BYTES = 2000, 100
 
@@ -34,10 +32,10 @@ class Visitors:
         if not events:
             return
         held = self._events.pop(user, [])
-        self._events[user] = kept = (held + events)[-MAX_EVENTS_OF_A_VISITOR:]
+        self._events[user] = kept = sorted(held + events, key=lambda event: event.seconds)[-MAX_EVENTS_OF_A_VISITOR:]
         self.held_events += len(kept) - len(held)
-        if cut := len(held) + len(events) - len(kept):
-            self.forgotten_events += cut
+        self.forgotten_events += len(held) + len(events) - len(kept)
+        if kept != held + events:
             self._uncache(user)
         elif user in self._cache:
             history = self._uncache(user)
@@ -101,16 +99,18 @@ def _logged(recommender: Recommender, user: str) -> list[tuple[str, int]]:
 def _not_yet_logged(
     events: list[LiveEvent], before: list[tuple[str, int]], now: list[tuple[str, int]]
 ) -> list[LiveEvent]:
-    if now == before or not now:
+    added, kept = Counter(now) - Counter(before), []
+    if not added:
         return events
-    end = now[-1][1]
-    latest = [item for item, time in now if time > end - _SAME_EVENT_SECONDS]
-    kept = []
     for event in events:
-        with suppress(ValueError):
-            if event.seconds <= end + _SAME_EVENT_SECONDS:
-                latest.remove(event.item)
-                continue
-        if event.seconds > end:
+        if match := next((logged for logged in +added if _could_be_the_same(event, *logged)), None):
+            added[match] -= 1
+        elif event.seconds > now[-1][1]:
             kept.append(event)
     return kept
+
+
+def _could_be_the_same(event: LiveEvent, item: str, seconds: int) -> bool:
+    """The server's clock and the shop's log may differ a little, and a log may have only the date, in any zone."""
+    earliest, latest = (-14 * _HOUR, 36 * _HOUR) if seconds % (24 * _HOUR) == 0 else (-60, 60)
+    return event.item == item and earliest <= event.seconds - seconds <= latest
