@@ -103,7 +103,8 @@ def _relabel(capsule, gpu):
 class Tally(ctypes.Structure):
     """What the stand-in has seen."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("graph_launches", "bytes_to_host", "last_stream", "last_gpu")]
+    _names = ("graph_launches", "bytes_to_host", "last_stream", "last_gpu", "spoilt_captures")
+    _fields_ = [(name, ctypes.c_int64) for name in _names]
 
     @classmethod
     def live(cls):

@@ -132,6 +132,16 @@ def test_cuda_memory_that_runs_out_fails_the_request_alone(tiny, monkeypatch):
     assert generator.generate([[5]], max_new_tokens=4) == expected
 
 
+@needs_stand_in
+def test_cuda_loads_generates_and_closes_while_another_thread_captures_a_graph(tiny, monkeypatch):
+    expected = plait.Generator(tiny, device="cuda").generate([[5]], max_new_tokens=4)
+    monkeypatch.setenv("STAND_IN_ANOTHER_THREAD_CAPTURES", "1")
+    with plait.Generator(tiny, device="cuda") as generator:
+        assert generator.generate([[5]], max_new_tokens=4) == expected
+    del generator
+    assert Tally.live().spoilt_captures == 0
+
+
 def test_cuda_default_cache_is_half_of_the_memory_or_what_a_batch_could_use(tiny):
     program = """
 import os, sys, plait

@@ -21,6 +21,7 @@ struct Tally {
   int64_t bytes_to_host = 0;
   void* last_callers_stream = nullptr;
   int64_t last_gpu = 0;
+  int64_t spoilt_captures = 0;  // Of another thread.
 };
 
 extern "C" {
@@ -43,6 +44,7 @@ auto& streams = *new (std::nothrow) std::set<cudaStream_t>;
 int64_t launches = 0;
 thread_local Recording recording;
 thread_local cudaError_t last_error = cudaSuccess;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 thread_local int chosen_gpu = 0;
 
 cudaError_t failed(cudaError_t error) { return last_error = error; }
@@ -55,6 +57,10 @@ cudaError_t health() {
 /// For a call that may wait, and so cannot be part of a graph.
 cudaError_t unless_recording(plait::FunctionRef<cudaError_t()> call) {
   const std::scoped_lock lock(runtime_mutex);
+  if (capture_mode == cudaStreamCaptureModeGlobal && setting("STAND_IN_ANOTHER_THREAD_CAPTURES", 0) != 0) {
+    ++stand_in_tally.spoilt_captures;
+    return failed(cudaErrorStreamCaptureUnsupported);
+  }
   if (recording.stream == nullptr) return health() == cudaSuccess ? call() : health();
   recording.spoilt = true;
   return failed(cudaErrorStreamCaptureUnsupported);
@@ -184,6 +190,11 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
   *status = setting("STAND_IN_CALLER_CAPTURES", 0) != 0 ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return cudaSuccess;
 }
 

@@ -33,6 +33,19 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
+/// While any thread captures a graph as PyTorch does, CUDA fails every other thread's allocations and waits, and the
+/// capture with them. Until this is destroyed, only this thread's own capture counts.
+class CaptureModeGuard {
+ public:
+  CaptureModeGuard() { clear_error(cudaThreadExchangeStreamCaptureMode(&other_mode_)); }
+  CaptureModeGuard(const CaptureModeGuard&) = delete;
+  CaptureModeGuard& operator=(const CaptureModeGuard&) = delete;
+  ~CaptureModeGuard() { clear_error(cudaThreadExchangeStreamCaptureMode(&other_mode_)); }
+
+ private:
+  cudaStreamCaptureMode other_mode_ = cudaStreamCaptureModeThreadLocal;
+};
+
 /// The state that all of a GPU's streams share. It lasts as long as the process.
 struct Gpu {
   /// `index` must be this thread's current device. Throws if the kernels cannot run on that GPU.

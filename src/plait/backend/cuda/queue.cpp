@@ -74,6 +74,12 @@ GpuQueue& own_queue(int gpu) {
   return queue;
 }
 
+/// Any thread may call this, outside `run` too. It waits for the kernels that may still be using the memory.
+void free_owned(void* memory) {
+  const CaptureModeGuard guard;
+  clear_error(cudaFree(memory));
+}
+
 void await_stream() { check(cudaStreamSynchronize(current_stream()), "running kernels"); }
 
 /// Returns null if the capture was invalidated, as happens when another thread waits for the whole GPU.
@@ -116,6 +122,7 @@ cudaStream_t current_stream() { return active_queue().stream; }
 
 void run(const Stream& stream, FunctionRef<void()> body) {
   const DeviceGuard device_guard(stream.gpu);
+  const CaptureModeGuard capture_mode_guard;
   GpuQueue borrowed{.gpu = &Gpu::open(stream.gpu), .stream = static_cast<cudaStream_t>(stream.cuda.value_or(nullptr))};
   const ActiveQueueGuard guard(stream.cuda ? borrowed : own_queue(stream.gpu));
   body();
@@ -150,8 +157,7 @@ Buffer allocate(int64_t bytes) {
                            ByteCount{available_memory()}, " free");
   }
   check(status, "allocating");
-  // cudaFree waits for the kernels that may still be using the memory.
-  if (queue.owned) return {data, bytes, [](void* memory) { clear_error(cudaFree(memory)); }};
+  if (queue.owned) return {data, bytes, free_owned};
   return {data, bytes, [](void* memory) { clear_error(cudaFreeAsync(memory, active->stream)); }};
 }
 

@@ -23,26 +23,30 @@ class Candidates {
 
   /// Takes the tokens that are not banned, or with 0 < k, only the k best and a few more.
   PLAIT_DEVICE Candidates(const float* scores, int64_t size, int64_t k, float* values, int32_t* tokens, Peaks& shared)
-      : values_(values), tokens_(tokens) {
-    const float floor = 0 < k && k <= kThreads ? bound_on_kth(scores, size, static_cast<int>(k), shared) : kLowest;
-    count_ = Threads::scan(
-        size, [&](int64_t token) { return int{scores[token] >= floor}; },
-        [&](int64_t token, int reaches, int place) {
-          if (reaches == 0) return;
-          values[place] = scores[token];
-          tokens[place] = static_cast<int32_t>(token);
-        });
+      : scores_(scores), size_(size), values_(values), tokens_(tokens) {
+    take_from(0 < k && k <= kThreads ? bound_on_kth(scores, size, static_cast<int>(k), shared) : kLowest);
   }
 
   /// Applies top-k, turns scores into weights, of which the highest is 1, and applies top-p and min-p.
-  PLAIT_DEVICE void weigh_and_filter(float peak, const Selection& selection) const {
+  PLAIT_DEVICE void weigh_and_filter(float peak, const Selection& selection) {
     const int64_t k = selection.kept_by_top_k();
     const float least = 0 < k && k < count_ ? kth_highest(k) : kLowest;
-    revalue([&](int32_t, float score) {
+    const auto weight_of = [&](int32_t, float score) {
       return score >= least ? expf((score - peak) / selection.temperature) : -kInfinity;
-    });
+    };
+    revalue(weight_of);
     const float min_kept_weight = selection.min_kept > 1 ? kth_highest(selection.min_kept) : kInfinity;
-    if (selection.top_p < 1) keep_top_mass(selection.top_p, min_kept_weight);
+    if (selection.top_p < 1) {
+      const double total = mass();
+      if (count_ > kThreads) {
+        // Tokens that are lighter than this weigh less in all than top-p leaves out, so the bisection can do without
+        // them. They are most of a model's vocabulary. The half allows for rounding.
+        const auto negligible = static_cast<float>((1 - selection.top_p) * total / static_cast<double>(count_));
+        take_from(fmaxf(least, peak + selection.temperature * logf(fminf(negligible, min_kept_weight) / 2)));
+        revalue(weight_of);
+      }
+      keep_top_mass(selection.top_p * total, min_kept_weight);
+    }
     const float lightest = fminf(selection.min_p, min_kept_weight);
     if (selection.min_p > 0) revalue([&](int32_t, float weight) { return weight >= lightest ? weight : -kInfinity; });
   }
@@ -84,6 +88,17 @@ class Candidates {
   PLAIT_DEVICE double mass() const { return total_at_least(0, true); }
 
  private:
+  /// Starts afresh from the scores that reach `floor`.
+  PLAIT_DEVICE void take_from(float floor) {
+    count_ = Threads::scan(
+        size_, [&](int64_t token) { return int{scores_[token] >= floor}; },
+        [&](int64_t token, int reaches, int place) {
+          if (reaches == 0) return;
+          values_[place] = scores_[token];
+          tokens_[place] = static_cast<int32_t>(token);
+        });
+  }
+
   /// The total weight, or if not `weighed` the number, of the tokens whose value is at least `threshold`.
   PLAIT_DEVICE double total_at_least(float threshold, bool weighed) const {
     return Threads::template sum<double>(count_, [&](int64_t i) {
@@ -104,10 +119,9 @@ class Candidates {
 
   PLAIT_DEVICE float kth_highest(int64_t k) const { return threshold_for(static_cast<double>(k), false); }
 
-  /// Keeps the smallest set of best tokens whose share of the probability mass reaches `p`, and every token that weighs
+  /// Keeps the smallest set of best tokens whose weight reaches `goal`, and every token that weighs
   /// at least `min_kept_weight`. Among ties, lower ids go first.
-  PLAIT_DEVICE void keep_top_mass(float p, float min_kept_weight) const {
-    const double goal = p * mass();
+  PLAIT_DEVICE void keep_top_mass(double goal, float min_kept_weight) const {
     const float threshold = fminf(threshold_for(goal, true), 1);
     const double above = total_at_least(score_of(order_of(threshold) + 1), true);
     Threads::scan(
@@ -134,9 +148,11 @@ class Candidates {
     return block_reduce<kThreads>(reaching >= k ? peaks[thread] : +kLowest, Max());
   }
 
+  const float* scores_;
+  int64_t size_;
   float* values_;
   int32_t* tokens_;
-  int64_t count_;
+  int64_t count_ = 0;
 };
 
 }  // namespace plait::cuda
