@@ -13,7 +13,9 @@ constexpr int64_t kMinKernelCopyBytes = 64 * kKiB;
 /// The part of this rank's input that goes to `peer`, or of its output that comes from `peer`.
 std::span<std::byte> block_for(int peer, BufferKind where, const CallLayout& layout, int ranks) {
   const std::span<std::byte> buffer = where == BufferKind::input ? layout.input() : layout.output();
-  if (buffer.empty() || !traits(layout.signature().operation).has_blocks) return buffer;
+  const Traits& kind = traits(layout.signature().operation);
+  const bool is_one_block = !kind.has_blocks || (where == BufferKind::input ? kind.in : kind.out) == Holds::own;
+  if (buffer.empty() || is_one_block) return buffer;
   const Interval block = layout.extent(where, peer, ranks);
   return buffer.subspan(block.begin, block.size());
 }
