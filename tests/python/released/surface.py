@@ -55,6 +55,10 @@ def _changes(old, new):
     """A parameter is a string such as "x", "x=1" or "*x", and those after "*" are passed by name."""
     (old_ordered, old_named), (new_ordered, new_named) = _split(old), _split(new)
 
+    # A command's last argument may come to take several values.
+    if old_ordered[-1:] == ["ARGUMENT"] and new_ordered == [*old_ordered[:-1], "ARGUMENT..."]:
+        new_ordered = old_ordered
+
     def serves(now, before):
         return now == before or ("=" not in before and now.startswith(before + "="))
 

@@ -37,5 +37,11 @@ def test_which_changes_break_a_caller(parameters, problem):
     assert next(problems, None) == (problem and f"f: {problem}")
 
 
+def test_only_a_commands_last_argument_may_come_to_take_several():
+    old = {"f": ["ARGUMENT", "ARGUMENT", "*"]}
+    assert not [*surface.breaks(old, {"f": ["ARGUMENT", "ARGUMENT...", "*"]})]
+    assert [*surface.breaks(old, {"f": ["ARGUMENT...", "ARGUMENT", "*"]})]
+
+
 def test_a_missing_name_breaks_a_caller():
     assert list(surface.breaks({"f": None}, {"g": None})) == ["f is gone"]
