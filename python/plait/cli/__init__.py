@@ -39,7 +39,7 @@ def _application() -> typer.Typer:
     bench.command("generate")(_bench.generate)
     bench.command("comm")(_bench_comm.comm_command)
     rec = typer.Typer(help="Recommend each user's next items, from files of events.")
-    rec.command()(_rec.train)
+    rec.command(cls=_rec.TrainCommand)(_rec.train)
     rec.command()(_rec.suggest)
     rec.command()(_rec.similar)
     rec.command()(_rec.serve)

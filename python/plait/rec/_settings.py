@@ -1,6 +1,6 @@
 """What decides a trained model."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
 
@@ -17,13 +17,13 @@ class _KnowsWhatWasGiven:
     __slots__ = ("_given",)
     _given: frozenset[str]
 
-    def __new__(cls, **given: Any) -> Self:
+    def __new__(cls, *_: Any, **given: Any) -> Self:
         self = super().__new__(cls)
         object.__setattr__(self, "_given", frozenset(given))
         return self
 
     def _is_unset(self, name: str) -> bool:
-        return name not in self._given and bool(getattr(self, name) == getattr(type(self), name))
+        return name not in self._given and bool(getattr(self, name) == getattr(type(self), name, MISSING))
 
     def _given_values(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not self._is_unset(name)}

@@ -6,7 +6,7 @@ from plait import rec
 
 ITEMS = 60
 SMALL = rec.Settings(dim=16, heads=2, max_length=12, batch_size=128, negatives=20, lr=0.02, dropout=0.1, epochs=6)
-FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in vars(SMALL).items() if name != "repeats"]
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in vars(SMALL).items()]
 
 
 def name(item):

@@ -6,7 +6,7 @@ import json
 import pickle
 import random
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import asdict, make_dataclass, replace
 from datetime import UTC, datetime
 
 import duckdb
@@ -120,6 +120,7 @@ def test_repeats_are_hinted_at_and_then_suggested(tmp_path):
     without = call_plait(*train, "--out", tmp_path / "without")
     assert json.loads(without.stdout)["hr@10"] == 0 and "100% of the tested events are repeats" in without.stderr
     run = call_plait(*train, "--out", tmp_path / "with", "--repeats")
+    assert call_plait(*train, "--out", tmp_path / "with", "--repeats=True").stdout == run.stdout
     assert json.loads(run.stdout)["hr@10"] == 1 and "Hint" not in run.stderr
     recommender = rec.Recommender(tmp_path / "with")
     assert "7a" in items_of(recommender.suggest(user=7, top=2))
@@ -208,6 +209,8 @@ def test_settings_are_plain_numbers_and_copies_know_which_were_given():
     assert vars(settings) == asdict(settings)
     for each in (copy.deepcopy(settings), pickle.loads(pickle.dumps(settings))):
         assert each._or_else(lr=1, dim=8) == rec.Settings(dim=8)
+    named = make_dataclass("Named", [("name", str)], bases=(rec.Settings,), frozen=True)
+    assert copy.deepcopy(named("mine", dim=8))._or_else(lr=1) == named("mine", dim=8, lr=1)
 
 
 @pytest.mark.parametrize(

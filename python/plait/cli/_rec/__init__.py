@@ -2,6 +2,6 @@
 
 from plait.cli._rec.serve import serve
 from plait.cli._rec.suggest import similar, suggest
-from plait.cli._rec.train import train
+from plait.cli._rec.train import TrainCommand, train
 
-__all__ = ["serve", "similar", "suggest", "train"]
+__all__ = ["TrainCommand", "serve", "similar", "suggest", "train"]

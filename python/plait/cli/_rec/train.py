@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import plait
 from plait.cli import _flags
@@ -23,6 +24,14 @@ _COUNTS = (
     *("events", "new_events", "users", "tested_users", "testable_users", "repeated_tests", "items", "best_epoch"),
     *("skipped_rows", "unlearned_items"),
 )
+
+
+class TrainCommand(TyperCommand):
+    """Every field of `Settings` can be given as --name=value, so that a script can turn them all into flags."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        plain = ["--repeats" if each == "--repeats=True" else each for each in args if each != "--repeats=False"]
+        return super().parse_args(ctx, plain)
 
 
 def _column(role: str) -> Any:
