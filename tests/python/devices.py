@@ -46,11 +46,12 @@ def name_of(value):
 def move_to_gpu(monkeypatch):
     """Have generators and operators use the GPU, though tests keep their tensors on the CPU."""
     monkeypatch.setattr(plait, "Generator", functools.partial(plait.Generator, device="cuda"))
-    for name in ("attention", "merge_attention", "rope", "rope_each", "grouped_matmul", "ffn", *_ROUTING):
-        monkeypatch.setattr(_native.ops, name, on_gpu(getattr(_native.ops, name)))
+    for name, kernel in [*vars(_native.ops).items()]:
+        if "stream_on" in (kernel.__doc__ or "") and name not in _ONLY_ON_CPU:
+            monkeypatch.setattr(_native.ops, name, on_gpu(kernel))
 
 
-_ROUTING = ("moe_permute", "moe_permute_backward", "moe_unpermute")
+_ONLY_ON_CPU = ("quantize", "quantize_mx")
 # Lists of lengths and the like may be in either place, so some stay.
 _LEFT_ON_HOST = {"cu_seqlens_k", "q_lens", "q_begin", "kv_begin", "diag", "prefix_lens", "q_start", "kv_start", "seed"}
 

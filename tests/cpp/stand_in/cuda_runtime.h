@@ -16,6 +16,7 @@ enum cudaError_t {
   cudaErrorNoDevice,
   cudaErrorLaunchFailure,
   cudaErrorStreamCaptureUnsupported,
+  cudaErrorNotReady,
 };
 
 enum {
@@ -24,12 +25,14 @@ enum {
   cudaMemPoolAttrReleaseThreshold,
   cudaMemcpyDefault,
   cudaStreamNonBlocking,
+  cudaEventDisableTiming,
 };
 
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeThreadLocal };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 
 using cudaStream_t = struct StandInStream*;
+using cudaEvent_t = struct StandInEvent*;
 using cudaGraph_t = struct StandInGraph*;
 using cudaGraphExec_t = cudaGraph_t;
 using cudaMemPool_t = void*;
@@ -40,6 +43,10 @@ struct cudaDeviceProp {
   int minor;
   int multiProcessorCount;
   size_t totalGlobalMem;
+};
+
+struct cudaPointerAttributes {
+  int device;
 };
 
 struct cudaMemPoolProps {
@@ -64,12 +71,21 @@ cudaError_t cudaFree(void* data);
 cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t pool, cudaStream_t stream);
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes, int kind, cudaStream_t stream);
+cudaError_t cudaMemsetAsync(void* destination, int byte, size_t bytes, cudaStream_t stream);
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address);
 inline cudaError_t cudaMemPoolCreate(cudaMemPool_t*, const cudaMemPoolProps*) { return cudaSuccess; }
 inline cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, int, void*) { return cudaSuccess; }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamQuery(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int mode);

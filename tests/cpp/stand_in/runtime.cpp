@@ -1,6 +1,9 @@
 // Streams and graphs. A stream that was not made here is a test's own: its work runs at once, on any memory.
 
 #include <cstring>
+#include <deque>
+#include <limits>
+#include <map>
 #include <mutex>
 #include <set>
 #include <utility>
@@ -13,7 +16,16 @@ struct StandInGraph {
   std::vector<std::function<void()>> work;
 };
 
-struct StandInStream : StandInGraph {};
+struct StandInStream {
+  std::deque<std::function<void()>> work;
+  size_t done = 0;
+};
+
+/// A place in a stream.
+struct StandInEvent {
+  cudaStream_t stream = nullptr;
+  size_t place = 0;
+};
 
 /// The tests read this.
 struct Tally {
@@ -41,6 +53,7 @@ struct Recording {
 
 auto& runtime_mutex = *new (std::nothrow) std::recursive_mutex;
 auto& streams = *new (std::nothrow) std::set<cudaStream_t>;
+auto& gpu_of_memory = *new (std::nothrow) std::map<const void*, int>;
 int64_t launches = 0;
 thread_local Recording recording;
 thread_local cudaError_t last_error = cudaSuccess;
@@ -66,11 +79,20 @@ cudaError_t unless_recording(plait::FunctionRef<cudaError_t()> call) {
   return failed(cudaErrorStreamCaptureUnsupported);
 }
 
-void drain(cudaStream_t stream) {
-  if (!streams.contains(stream) || stream->work.empty()) return;
-  stand_in::with_memory_open([&] {
-    for (const auto& work : std::exchange(stream->work, {})) work();
-  });
+/// The memory must be open.
+void run_until(StandInEvent event) {
+  cudaStream_t stream = event.stream;
+  while (streams.contains(stream) && !stream->work.empty() && stream->done < event.place) {
+    const auto work = std::move(stream->work.front());
+    stream->work.pop_front();
+    ++stream->done;
+    work();
+  }
+}
+
+void drain(cudaStream_t stream, size_t place = std::numeric_limits<size_t>::max()) {
+  if (streams.contains(stream) && !stream->work.empty())
+    stand_in::with_memory_open([&] { run_until({stream, place}); });
 }
 
 }  // namespace
@@ -89,7 +111,8 @@ cudaError_t stand_in::enqueue(cudaStream_t stream, std::span<const std::byte> ar
     std::memcpy(&word, arguments.data(), sizeof word);
     insist(!is_on_host(word), "kernels get no pointer to the host's memory");
   }
-  (stream == recording.stream ? recording.graph : *stream).work.push_back(std::move(work));
+  stream == recording.stream ? recording.graph.work.push_back(std::move(work))
+                             : stream->work.push_back(std::move(work));
   return cudaSuccess;
 }
 
@@ -135,7 +158,9 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
   return unless_recording([&] {
-    return (*data = stand_in::take_memory(bytes)) != nullptr ? cudaSuccess : failed(cudaErrorMemoryAllocation);
+    *data = stand_in::take_memory(bytes);
+    gpu_of_memory[*data] = chosen_gpu;
+    return *data != nullptr ? cudaSuccess : failed(cudaErrorMemoryAllocation);
   });
 }
 
@@ -143,6 +168,7 @@ cudaError_t cudaFree(void* data) {
   return unless_recording([&] {
     for (cudaStream_t stream : streams) drain(stream);
     stand_in::release_memory(data);
+    gpu_of_memory.erase(data);
     return cudaSuccess;
   });
 }
@@ -168,6 +194,16 @@ cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes,
   });
 }
 
+cudaError_t cudaMemsetAsync(void* destination, int byte, size_t bytes, cudaStream_t stream) {
+  return stand_in::enqueue(stream, {}, [=] { std::memset(destination, byte, bytes); });
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
+  const std::scoped_lock lock(runtime_mutex);
+  attributes->device = std::prev(gpu_of_memory.upper_bound(address))->second;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {
   const std::scoped_lock lock(runtime_mutex);
   streams.insert(*stream = new StandInStream);
@@ -184,6 +220,37 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return unless_recording([&] {
     drain(stream);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event) {
+  return stand_in::enqueue(stream, {}, [place = *event] { run_until(place); });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int) {
+  *event = new StandInEvent;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const std::scoped_lock lock(runtime_mutex);
+  *event = {stream, streams.contains(stream) ? stream->done + stream->work.size() : 0};
+  return health();
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) { return cudaEventSynchronize(event); }
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return unless_recording([&] {
+    drain(event->stream, event->place);
     return cudaSuccess;
   });
 }

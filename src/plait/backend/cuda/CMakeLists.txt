@@ -1,5 +1,8 @@
-set(sources backend_table.cpp blas.cpp gpus.cpp queue.cpp ../weight_format.cpp ../../core/check.cpp ../../core/dtype.cpp)
-list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/loader.cpp$")
+foreach(shared ../weight_format.cpp ../interface/kernel.cpp ../../core/check.cpp ../../core/dtype.cpp)
+  list(APPEND sources ${CMAKE_CURRENT_SOURCE_DIR}/${shared})
+endforeach()
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS kernels/*.cu)
 list(APPEND sources ${kernels})
 # The tests compile the same sources for the host.

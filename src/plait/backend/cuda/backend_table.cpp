@@ -2,12 +2,19 @@
 #include <chrono>
 
 #include "plait/backend/cuda/blas.h"
+#include "plait/backend/cuda/kernels/attention/kernels.h"
 #include "plait/backend/cuda/kernels/kernels.h"
+#include "plait/backend/cuda/kernels/moe/kernels.h"
+#include "plait/backend/cuda/kernels/sequence_kernels.h"
 #include "plait/backend/cuda/module.h"
 #include "plait/backend/cuda/queue.h"
 #include "plait/core/check.h"
 
 namespace plait::cuda {
+
+extern const DeviceTables kDeviceTables;
+extern const DeviceCollectives kDeviceCollectives;
+
 namespace {
 
 /// The shortest time of a call of `work`, which writes to `result`, over a few runs.
@@ -71,11 +78,11 @@ constexpr Backend make_backend() {
   backend.max_head_dim = ops::Attention::kMaxHeadDim;
   // Tensor cores need 16 bits, so f32 would be slow.
   backend.scratch_kv_dtype = [](DType cached) { return cached; };
-  // A step's logits and three working copies of them, each with room to double.
-  backend.select_bytes_per_logit = 2 * 4 * sizeof(float);
   provide_runtime(backend);
-  provide_generate(backend);
-  provide_ops(backend);
+  provide_dense_layers(backend);
+  provide_attention(backend);
+  provide_experts(backend);
+  provide_sequences(backend);
   return backend;
 }
 
@@ -83,6 +90,7 @@ constexpr Backend kBackend = make_backend();
 
 }  // namespace
 
-extern "C" PLAIT_API constinit const Module plait_cuda_module{&kBackend, describe_build, describe_gpus};
+extern "C" PLAIT_API constinit const Module plait_cuda_module{&kBackend, describe_build, describe_gpus, &kDeviceTables,
+                                                              &kDeviceCollectives};
 
 }  // namespace plait::cuda

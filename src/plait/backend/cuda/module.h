@@ -7,6 +7,11 @@
 
 #include "plait/backend/backend.h"
 
+namespace plait {
+struct DeviceTables;
+struct DeviceCollectives;
+}  // namespace plait
+
 namespace plait::cuda {
 
 struct Module {
@@ -15,6 +20,8 @@ struct Module {
   std::string (*built)();
   /// Describes each GPU. Throws if there is no driver or no GPU.
   std::vector<std::string> (*gpus)();
+  const DeviceTables* tables;
+  const DeviceCollectives* collectives;
 };
 
 /// The module beside this library, or the one that PLAIT_CUDA_MODULE names. Throws if it cannot be loaded.

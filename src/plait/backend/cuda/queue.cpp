@@ -120,6 +120,8 @@ void refuse_callers_graph() {
 const Gpu& current_gpu() { return *active_queue().gpu; }
 cudaStream_t current_stream() { return active_queue().stream; }
 
+bool kernels_may_overlap() { return active_queue().owned != nullptr && std::getenv("X_NO_PDL") == nullptr; }
+
 void run(const Stream& stream, FunctionRef<void()> body) {
   const DeviceGuard device_guard(stream.gpu);
   const CaptureModeGuard capture_mode_guard;

@@ -21,6 +21,8 @@ void read_back(void* destination, const void* source, int64_t bytes);
 
 const Gpu& current_gpu();
 cudaStream_t current_stream();
+/// Whether a kernel may start before the one ahead of it has ended. On a caller's stream, that one may not be Plait's.
+bool kernels_may_overlap();
 
 /// Scratch memory lasts from one launch to the next few. A call that needs two buffers at once uses two areas.
 enum class ScratchArea : uint8_t { first, second, third, blas };

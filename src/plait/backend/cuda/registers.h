@@ -7,6 +7,8 @@
 namespace plait::cuda {
 
 constexpr int kWarp = 32;
+/// What a block may have on every GPU from Ampere on, less some for reductions.
+constexpr int kMaxSharedBytes = 98 * 1024;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 struct Bf16 {

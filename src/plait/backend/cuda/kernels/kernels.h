@@ -1,7 +1,6 @@
 #pragma once
 
-// The GPU's kernels, and their places in the back end's tables. The operands' headers say what each computes. They
-// take float types only.
+// The kernels that every model needs, or that other kernels call. The operands' headers say what each computes.
 
 #include "plait/backend/backend.h"
 #include "plait/backend/cuda/queue.h"
@@ -33,11 +32,7 @@ void gather(const GatherArgs& args);
 
 void matmul(const MatmulArgs& args);
 void matmul_and_norm(const MatmulArgs& args, const NormArgs& then);
-void products(std::span<const Product> list);
 void norm(const NormArgs& args);
-
-void rope_table(const RopeTableArgs& args);
-void rope(const ops::Rope& call);
 
 int64_t page_bytes(const KvPages& pages);
 /// One layer's keys, or its values, as [any page, slot, head, channel].
@@ -45,19 +40,9 @@ TensorView pool_of(const KvPages& pages, bool values);
 void store_kv(const StoreKvArgs& args);
 void rope_and_store_kv(const ops::Rope& call, const StoreKvArgs& args);
 void copy_pages(std::byte* pages, int64_t stride, std::span<const PageCopy> copies);
-
 void attention(const AttentionArgs& args);
-void short_convolution(const ShortConvolutionArgs& args);
-void strided_attention(const StridedAttentionArgs& args);
-void merge_attention(const ops::MergeAttention& call);
 
-void route(const RouteArgs& args);
-void moe_permute(const ops::MoePermute& call);
-void moe_unpermute(const ops::MoeUnpermute& call);
-
-void select(const SelectArgs& args);
-
-constexpr void provide_generate(GenerateKernels& table) {
+constexpr void provide_dense_layers(Backend& table) {
   table.packed_bytes = packed_bytes;
   table.pack = pack;
   table.matmul = matmul;
@@ -66,28 +51,15 @@ constexpr void provide_generate(GenerateKernels& table) {
   table.widen = widen;
   table.gather = gather;
   table.norm = norm;
-  table.rope_table = rope_table;
+  table.fill = fill;
   table.clamp = clamp;
   table.softcap = softcap;
   table.gate = gate;
-  table.route = route;
   table.page_bytes = page_bytes;
   table.store_kv = store_kv;
   table.rope_and_store_kv = rope_and_store_kv;
   table.copy_pages = copy_pages;
   table.attention = attention;
-  table.short_convolution = short_convolution;
-  table.select = select;
-}
-
-constexpr void provide_ops(OpsKernels& table) {
-  table.fill = fill;
-  table.strided_attention = strided_attention;
-  table.merge_attention = merge_attention;
-  table.rope = rope;
-  table.products = products;
-  table.moe_permute = moe_permute;
-  table.moe_unpermute = moe_unpermute;
 }
 
 }  // namespace plait::cuda

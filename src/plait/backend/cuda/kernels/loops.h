@@ -16,7 +16,8 @@ template <class Kernel>
 void launch(int64_t blocks, const Kernel& kernel) {
   require(blocks <= std::numeric_limits<int32_t>::max(), "the call is too large for a GPU: it needs ", blocks,
           " blocks of threads");
-  if (blocks > 0) check(start(kernel, static_cast<unsigned>(blocks), current_stream()), "launching a kernel");
+  if (blocks > 0)
+    check(start(kernel, static_cast<unsigned>(blocks), current_stream(), kernels_may_overlap()), "launching a kernel");
 }
 
 /// Each warp takes one run of one row.

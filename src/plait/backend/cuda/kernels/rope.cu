@@ -4,6 +4,7 @@
 
 #include "plait/backend/cuda/kernels/kernels.h"
 #include "plait/backend/cuda/kernels/loops.h"
+#include "plait/backend/cuda/kernels/sequence_kernels.h"
 #include "plait/backend/cuda/kernels/views.h"
 #include "plait/backend/rope_angle.h"
 

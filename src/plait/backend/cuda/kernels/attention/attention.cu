@@ -2,6 +2,7 @@
 
 #include "plait/backend/cuda/kernels/attention/attention.h"
 
+#include "plait/backend/cuda/kernels/attention/kernels.h"
 #include "plait/backend/cuda/kernels/kernels.h"
 #include "plait/backend/cuda/kernels/loops.h"
 
@@ -48,7 +49,8 @@ void merge(const ops::MergeAttention& call, const TensorView& part_exp_sums) {
   });
 }
 
-/// `out` is [B, S, H, D] and `lse`, if given, [B, H, S]. For packed sequences, both have a stride of 0 along B.
+}  // namespace
+
 void launch_attention(AttentionProblem problem, int64_t longest, const TensorView& out, const TensorView& lse) {
   const int64_t rows = problem.most_places * problem.group;
   const bool tiled =
@@ -88,27 +90,6 @@ void launch_attention(AttentionProblem problem, int64_t longest, const TensorVie
   }
   kernel(problem);
   merge({outs, lses, distinct(out), distinct(lse)}, exp_sums);
-}
-
-}  // namespace
-
-void attention(const AttentionArgs& args) {
-  const auto table = TensorView::contiguous(const_cast<int32_t*>(args.block_table.data()), DType::int32,
-                                            {std::ssize(args.block_table)}, Device::cuda);
-  const int64_t heads = args.queries.shape[1];
-  launch_attention({.q = args.queries.with_axis(0),
-                    .k = pool_of(args.pages, false),
-                    .v = pool_of(args.pages, true),
-                    .block_table = table.with_axis(0),
-                    .page_tokens = kPageTokens,
-                    .heads = heads,
-                    .group = heads / args.pages.heads,
-                    .rules = ScoreRules::of(args),
-                    .batched = args.sequences.data(),
-                    .sequences = std::ssize(args.sequences),
-                    .most_places = args.most_queries,
-                    .window = args.window},
-                   args.longest, args.out.with_axis(0), {});
 }
 
 void strided_attention(const StridedAttentionArgs& args) {

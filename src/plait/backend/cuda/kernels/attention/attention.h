@@ -165,6 +165,10 @@ PLAIT_DEVICE float base_for(float max_score) { return max_score == -kInfinity ? 
 constexpr int kTiledRows = 64;
 constexpr int kTiledChannels = 128;
 
+/// Chooses a kernel. `out` is [B, S, H, D] and `lse`, if given, [B, H, S]. For packed sequences, both have a stride of
+/// 0 along B.
+void launch_attention(AttentionProblem problem, int64_t longest, const TensorView& out, const TensorView& lse);
+
 void tiled_attention(const AttentionProblem& problem);
 /// Launches a block for each head of each query.
 void split_attention(const AttentionProblem& problem);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "plait/backend/cuda/kernels/kernels.h"
+#include "plait/backend/cuda/kernels/moe/kernels.h"
 #include "plait/backend/cuda/kernels/sampling/ranking.h"
 #include "plait/backend/cuda/kernels/views.h"
 

@@ -1,6 +1,7 @@
 #include "plait/backend/cuda/kernels/kernels.h"
 #include "plait/backend/cuda/kernels/loops.h"
 #include "plait/backend/cuda/kernels/matmul/epilogue.h"
+#include "plait/backend/cuda/kernels/sequence_kernels.h"
 #include "plait/backend/cuda/kernels/views.h"
 
 namespace plait::cuda {

@@ -2,6 +2,7 @@
 
 #include "plait/backend/cuda/kernels/kernels.h"
 #include "plait/backend/cuda/kernels/sampling/candidates.h"
+#include "plait/backend/cuda/kernels/sequence_kernels.h"
 #include "plait/backend/cuda/kernels/views.h"
 #include "plait/backend/selection_policy.h"
 

@@ -22,7 +22,7 @@
 namespace plait::cuda {
 
 template <class Kernel>
-cudaError_t start(Kernel kernel, unsigned blocks, cudaStream_t stream) {
+cudaError_t start(Kernel kernel, unsigned blocks, cudaStream_t stream, bool /*early*/) {
   static_assert(sizeof kernel <= 4096 && Kernel::kThreads % kWarp == 0);
 #if __has_builtin(__builtin_clear_padding)
   __builtin_clear_padding(&kernel);
@@ -33,7 +33,8 @@ cudaError_t start(Kernel kernel, unsigned blocks, cudaStream_t stream) {
   return stand_in::enqueue(stream, arguments, [=] {
     for (int block = 0; block < static_cast<int>(blocks); ++block) {
       if constexpr (requires { typename Kernel::SharedMemory; }) {
-        typename Kernel::SharedMemory shared;
+        alignas(128) typename Kernel::SharedMemory shared;
+        static_assert(sizeof shared <= kMaxSharedBytes);
         std::memset(static_cast<void*>(&shared), 0xFF, sizeof shared);
         stand_in::run_block(block, Kernel::kThreads, [&] { kernel(shared); });
       } else {
@@ -43,6 +44,7 @@ cudaError_t start(Kernel kernel, unsigned blocks, cudaStream_t stream) {
   });
 }
 
+inline void await_earlier_kernels() {}
 inline int thread_index() { return stand_in::running.thread; }
 inline int block_index() { return stand_in::running.block; }
 inline void sync_block() { stand_in::block_barrier(); }
@@ -86,11 +88,62 @@ const std::array<T, kWarp>& across_warp(const T& value) {
   return lanes;
 }
 
-inline float shuffle_xor(float value, int lanes) { return across_warp(value)[thread_index() % kWarp ^ lanes]; }
+inline void sync_warp() { stand_in::warp_barrier(); }
+
+template <class T>
+T shuffle(T value, int from_lane) {
+  return across_warp(value)[from_lane & (kWarp - 1)];
+}
+
+template <class T>
+T shuffle_xor(T value, int lanes) {
+  return shuffle(value, thread_index() ^ lanes);
+}
+
+inline uint32_t ballot(bool vote) {
+  uint32_t votes = 0;
+  for (int lane = 0; const bool each : across_warp(vote)) votes |= uint32_t{each} << lane++;
+  return votes;
+}
+
+template <class T, class Join>
+T warp_reduce(T value, Join join) {
+  std::array<T, kWarp> all = across_warp(value);
+  for (int lanes = kWarp / 2; lanes > 0; lanes /= 2) {
+    for (int lane = 0; lane < lanes; ++lane) all[lane] = join(all[lane], all[lane + lanes]);
+  }
+  return all[0];
+}
+
+template <class T>
+T atomic_add(T* address, T value) {
+  return std::exchange(*address, *address + value);
+}
+
+template <class T>
+T atomic_min(T* address, T value) {
+  return std::exchange(*address, std::min(*address, value));
+}
+
+template <class T>
+T atomic_compare_and_swap(T* address, T expected, T value) {
+  return std::exchange(*address, *address == expected ? value : *address);
+}
+
+inline int count_bits(uint32_t bits) { return std::popcount(bits); }
+inline uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) { return (bits & mask) ^ flips; }
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  uint32_t bytes = 0;
+  for (int i = 0; i < 4; ++i) bytes |= ((uint64_t{high} << 32 | low) >> 8 * (choice >> 4 * i & 7) & 0xFF) << 8 * i;
+  return bytes;
+}
 
 inline float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
 inline float fast_exp(float x) { return std::exp(x); }
+inline float fast_exp2(float x) { return std::exp2(x); }
+inline float fast_divide(float a, float b) { return a / b; }
 
 inline float widened(F16 half) {
   const uint32_t size = (half.bits & 0x7FFFU) << 13;
@@ -115,6 +168,10 @@ uint32_t narrow_pair(float low, float high) {
                                                      : std::min(to_even(bits_of(size * 0x1p-112F), 13), 0x7C00U));
   };
   return narrow(high) << 16 | narrow(low);
+}
+
+inline uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return narrow_pair<Bf16>(half_of<Bf16>(a, 0) - half_of<Bf16>(b, 0), half_of<Bf16>(a, 1) - half_of<Bf16>(b, 1));
 }
 
 template <class T>
@@ -168,17 +225,34 @@ Quad load_matrices(const void* row) {
   return pairs;
 }
 
-inline std::array<std::vector<std::pair<void*, Quad>>, 1024> copies_under_way;
+struct CopyUnderWay {
+  void* shared;
+  Quad words;
+  int groups_ended = 0;  // Since it started.
+};
+
+inline std::array<std::vector<CopyUnderWay>, 1024> copies_under_way;
 
 /// The destination holds NaN until the copy is awaited.
-inline void start_copy(void* shared, const void* global) {
-  copies_under_way[thread_index()].emplace_back(shared, load_quad(global));
+inline void start_copy(void* shared, const void* global, bool present = true) {
+  copies_under_way[thread_index()].push_back({shared, present ? load_quad(global) : Quad{}});
   store_quad(shared, {~0U, ~0U, ~0U, ~0U});
 }
 
-inline void await_copies() {
-  for (const auto& [shared, words] : copies_under_way[thread_index()]) store_quad(shared, words);
-  copies_under_way[thread_index()].clear();
+inline void end_copy_group() {
+  for (CopyUnderWay& copy : copies_under_way[thread_index()]) ++copy.groups_ended;
 }
+
+template <int kLatest>
+void await_copy_groups_but() {
+  std::erase_if(copies_under_way[thread_index()], [](const CopyUnderWay& copy) {
+    if (copy.groups_ended > kLatest) store_quad(copy.shared, copy.words);
+    return copy.groups_ended > kLatest;
+  });
+}
+
+inline void await_copies() { await_copy_groups_but<-1>(); }
+
+inline void prefetch(const void* global) { static_cast<void>(*static_cast<const volatile std::byte*>(global)); }
 
 }  // namespace plait::cuda

@@ -1,0 +1,33 @@
+#include "plait/backend/cuda/kernels/matmul/library_matmul.h"
+
+#include "plait/backend/cuda/blas.h"
+#include "plait/backend/cuda/kernels/kernels.h"
+#include "plait/backend/cuda/kernels/loops.h"
+
+namespace plait::cuda {
+namespace {
+
+TensorView for_blas(const TensorView& matrix, DType dtype, ScratchArea area) {
+  if (matrix.dtype == dtype && (has_aligned_rows(matrix) || has_aligned_rows(matrix.transposed()))) return matrix;
+  const TensorView copied = scratch_matrix(area, dtype, matrix.shape[0], matrix.shape[1]);
+  convert(matrix, copied);
+  return copied;
+}
+
+}  // namespace
+
+void multiply(const TensorView& x, const TensorView& w, const TensorView& sums, int variant) {
+  if (sums.size() == 0 || x.width() == 0) return fill(sums, 0);
+  blas_matmul(for_blas(x, w.dtype, ScratchArea::first), for_blas(w, w.dtype, ScratchArea::second), sums,
+              std::max(variant - kFirstBlasVariant, 0));
+}
+
+void finish(const TensorView& first, const TensorView& second, const Epilogue& epilogue) {
+  const View sums(first);
+  const View up_sums(second);
+  for_elements(first, [=] PLAIT_LAMBDA(int64_t row, int64_t i) {
+    epilogue.out(row, i).set(epilogue(row, i, sums(row, i), epilogue.gated ? up_sums(row, i) : 0.0F));
+  });
+}
+
+}  // namespace plait::cuda

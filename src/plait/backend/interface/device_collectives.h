@@ -1,0 +1,7 @@
+#pragma once
+
+namespace plait {
+
+struct DeviceCollectives {};
+
+}  // namespace plait

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace plait {
+
+struct DeviceTables {};
+
+}  // namespace plait
