@@ -104,7 +104,7 @@ ops::Rope rope(Arguments& a) {
           .positions = a["positions"]};
 }
 
-ops::Groups groups(Arguments& a) { return {a["counts"], a["ends"]}; }
+ops::Groups groups(Arguments& a) { return {a["counts"], a["ends"], a.value_or("trusted", false)}; }
 
 Activation activation(Arguments& a) {
   return a.choice<Activation>("activation", {"none", "relu", "silu", "gelu", "gelu_tanh", "fast_gelu"});
@@ -142,7 +142,8 @@ ops::MoeUnpermute moe_unpermute(Arguments& a) {
           .bias = a["bias"],
           .expert_ids = a["expert_ids"],
           .skip1 = a["skip1"],
-          .skip2 = a["skip2"]};
+          .skip2 = a["skip2"],
+          .trusted = a.value_or("trusted", false)};
 }
 
 ops::Sinkhorn sinkhorn(Arguments& a) {
@@ -250,7 +251,8 @@ void bind_ops(nb::module_& module) {
                                  .offered = a["offered"],
                                  .quant = a.quant(),
                                  .scales = a["scales"],
-                                 .smooth = a["smooth"]});
+                                 .smooth = a["smooth"],
+                                 .trusted = a.value_or("trusted", false)});
   });
   define(all, "moe_permute_backward", ops::moe_permute_backward,
          [](Arguments& a) { return tuple(a["drows"], a["row_of"], a["dx"]); });

@@ -69,8 +69,8 @@ struct PackQuantizedArgs {
 struct MatmulArgs {
   TensorView x;  // [rows, inputs]
   PackedMatrix weights;
-  TensorView bias;  // Optional: [1, outputs], or [2, outputs] when gated. Where there is a `low_rank` kernel, it
-                    // may also have a first axis, with such a bias for each row.
+  TensorView bias;  // Optional: [1, outputs], or [2, outputs] when gated. It may also have a first axis, with such a
+                    // bias for each row.
   Activation activation = Activation::none;
   TensorView residual;  // Optional: [rows, outputs]. May be `out`.
   TensorView out;       // [rows, outputs]

@@ -8,6 +8,7 @@
 
 #include "plait/backend/operators/attention.h"
 #include "plait/backend/operators/hstu.h"
+#include "plait/backend/operators/jagged.h"
 #include "plait/backend/operators/matmul.h"
 #include "plait/backend/operators/rope.h"
 #include "plait/backend/operators/routing.h"
@@ -100,6 +101,14 @@ struct Product {
   TensorView out;          // [M, N]
 };
 
+/// The products of all groups, whose tensors are whole, as `ops::GroupedMatmul` has them for a split of m or k. The
+/// groups are on the host or the device.
+struct GroupedProduct {
+  Product whole;
+  ops::Split split;
+  ops::Groups groups;
+};
+
 /// For h = activation(z) * up, or without `up`, h = activation(z): turns z and up into their gradients, and dh into h.
 struct ActivationBackwardArgs {
   Activation activation = Activation::none;
@@ -107,6 +116,12 @@ struct ActivationBackwardArgs {
   TensorView up;
   TensorView dh;
   TensorView h;  // Optional. May be dh.
+};
+
+struct ByteCopy {
+  std::byte* to;
+  const std::byte* from;
+  int64_t bytes;
 };
 
 }  // namespace plait

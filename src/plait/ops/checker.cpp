@@ -135,7 +135,7 @@ Argument Checker::operator()(std::string_view name, const TensorView& tensor, st
 
 Argument Checker::list(std::string_view name, const TensorView& tensor) const {
   if (in_host_memory(tensor)) return {*this, name, tensor};
-  (*this)(name, tensor).indices();
+  (*this)(name, tensor);
   return {*this, name, on_host(tensor)};
 }
 

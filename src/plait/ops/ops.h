@@ -3,8 +3,8 @@
 // Plait's fused operators. Each checks all its arguments, and throws InvalidArgument before it writes anything. Results
 // do not depend on the number of threads.
 //
-// Given float tensors on a GPU, the forward passes of attention, RoPE, grouped matmul, FFN and MoE's permutations queue
-// their work on `stream.cuda`. The rest refuse them.
+// Given tensors on a GPU, they queue their work on `stream.cuda`. What a GPU's kernels lack, such as quantised
+// operands, is refused by name.
 
 #include <span>
 

@@ -59,8 +59,8 @@ void rope(std::span<const Rope> calls, Stream stream) {
 }
 
 void rope_backward(const Rope& call, const RopeGradients& gradients, Stream stream) {
-  const Checker check("rope_backward");
   const TensorView& dout = gradients.dout;
+  const Checker check("rope_backward", dout, stream);
   check("dout", dout).given().floats();
   check("dx", gradients.dx).given().of_type(dout.dtype).of_shape(dout).writable();
   const Rope plan = checked(check, call, dout);
@@ -74,7 +74,7 @@ void rope_backward(const Rope& call, const RopeGradients& gradients, Stream stre
     broadcast.dcos = table("dcos", gradients.dcos);
     broadcast.dsin = table("dsin", gradients.dsin);
   }
-  launch(stream, dout.size(), [&](const Backend& backend) {
+  check.launch(dout.size(), [&](const Backend& backend) {
     backend.fill(gradients.dcos, 0);
     backend.fill(gradients.dsin, 0);
     backend.rope_backward(plan, broadcast);

@@ -1,6 +1,7 @@
 #include "mirror.h"
 
 #include <map>
+#include <vector>
 
 namespace plait::test {
 namespace {
@@ -11,6 +12,11 @@ const Backend& gpu() { return find_backend(Device::cuda); }
 class Twins {
  public:
   void send(auto&... operands) { (send_one(operands), ...); }
+
+  /// The floats may be absent.
+  void send_floats(const float*& floats, int64_t count) {
+    if (floats != nullptr) floats = reinterpret_cast<const float*>(twin_of(floats, count * sizeof(float), false));
+  }
 
   void fetch_changes() {
     for (const auto& [host, twin] : twins_) {
@@ -67,6 +73,42 @@ constexpr auto kMirrored = []<class Args>(const Args& host) {
   });
 };
 
+void route_by_rules(const RouteArgs& host, const RouteRules& host_rules) {
+  with_twins([&](Twins& twins) {
+    RouteArgs a = host;
+    RouteRules rules = host_rules;
+    twins.send(a.logits, a.expert_ids, a.weights);
+    twins.send_floats(rules.rank_bias, a.logits.width());
+    twins.send_floats(rules.expert_scales, a.logits.width());
+    gpu().route_by_rules(a, rules);
+  });
+}
+
+void delta_rule(const DeltaRuleArgs& host) {
+  with_twins([&](Twins& twins) {
+    DeltaRuleArgs a = host;
+    twins.send(a.queries, a.keys, a.values, a.strengths, a.times, a.sequences, a.out);
+    twins.send_floats(a.time_bias, a.times.width());
+    twins.send_floats(a.rates, a.times.width());
+    std::vector slots(a.slots.begin(), a.slots.end());
+    for (RecurrentSlots& part : slots) twins.send(part.reads, part.writes);
+    a.slots = slots;
+    gpu().delta_rule(a);
+  });
+}
+
+void low_rank(const LowRankArgs& host) {
+  with_twins([&](Twins& twins) {
+    LowRankArgs a = host;
+    twins.send(a.x, a.adapters, a.out, a.expert_ids, a.row_of);
+    twins.send_floats(a.bias, a.out.width());
+    std::vector terms(a.terms.begin(), a.terms.end());
+    for (LowRankTerm& term : terms) twins.send(term.down, term.up);
+    a.terms = terms;
+    gpu().low_rank(a);
+  });
+}
+
 Backend make_mirror() {
   Backend mirror = gpu();
   mirror.run = [](const Stream&, FunctionRef<void()> body) { body(); };
@@ -76,6 +118,9 @@ Backend make_mirror() {
     return memory;
   };
   mirror.copy = [](void* to, const void* from, int64_t bytes) { gpu().run({}, [&] { gpu().copy(to, from, bytes); }); };
+  mirror.read_back = [](void* to, const void* from, int64_t bytes) {
+    gpu().run({}, [&] { gpu().read_back(to, from, bytes); });
+  };
   mirror.widen = [](const TensorView& source, const TensorView& out) {
     with_twins([&](Twins& twins) {
       TensorView twin = out;
@@ -113,12 +158,17 @@ Backend make_mirror() {
     });
   };
   mirror.rope_table = kMirrored<&Backend::rope_table, &RopeTableArgs::positions, &RopeTableArgs::frequencies,
-                                &RopeTableArgs::cos, &RopeTableArgs::sin>;
+                                &RopeTableArgs::cos, &RopeTableArgs::sin, &RopeTableArgs::regimes>;
   mirror.rope = kMirrored<&Backend::rope, &ops::Rope::x, &ops::Rope::cos, &ops::Rope::sin, &ops::Rope::out>;
   mirror.store_kv = kMirrored<&Backend::store_kv, &StoreKvArgs::keys, &StoreKvArgs::values, &StoreKvArgs::slots>;
   mirror.attention = kMirrored<&Backend::attention, &AttentionArgs::queries, &AttentionArgs::sequences,
                                &AttentionArgs::block_table, &AttentionArgs::out, &AttentionArgs::position_bias>;
   mirror.route = kMirrored<&Backend::route, &RouteArgs::logits, &RouteArgs::expert_ids, &RouteArgs::weights>;
+  mirror.route_by_rules = route_by_rules;
+  mirror.clamped_swiglu = kMirrored<&Backend::clamped_swiglu, &ClampedSwigluArgs::x, &ClampedSwigluArgs::bias,
+                                    &ClampedSwigluArgs::groups, &ClampedSwigluArgs::out>;
+  mirror.delta_rule = delta_rule;
+  mirror.low_rank = low_rank;
   mirror.select = kMirrored<&Backend::select, &SelectArgs::logits, &SelectArgs::selections, &SelectArgs::edits,
                             &SelectArgs::choices, &SelectArgs::masks>;
   return mirror;

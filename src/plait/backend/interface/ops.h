@@ -26,6 +26,8 @@ struct OpsKernels {
   Kernel<void(const ops::Rope&, const ops::RopeGradients&)> rope_backward{"rope_backward", device};
 
   Kernel<void(std::span<const Product>)> products{"products", device};
+  /// Optional. Zeroes any rows past the groups. Returns false, and does nothing, if `products` suits the call better.
+  Kernel<bool(const GroupedProduct&)> grouped_product{"grouped_product", device};
   Kernel<void(const ActivationBackwardArgs&)> activation_backward{"activation_backward", device};
   Kernel<void(const TensorView& x, std::span<const Interval> groups, const TensorView& out)> sum_groups{"sum_groups",
                                                                                                         device};
@@ -39,6 +41,14 @@ struct OpsKernels {
   Kernel<bool(const ops::Sinkhorn&)> sinkhorn{"sinkhorn", device};
   Kernel<void(const ops::Sinkhorn&, const TensorView& dout, const TensorView& dcost)> sinkhorn_backward{
       "sinkhorn_backward", device};
+
+  /// Writes the prefix sums of integers [rows, n] to [rows, n + 1], starting with 0. Returns false if a sum overflows.
+  Kernel<bool(const TensorView& x, const TensorView& out)> running_sums{"running_sums", device};
+  /// In these two, the offsets and the padding are in host memory.
+  Kernel<void(const ops::Jagged&)> jagged_to_dense{"jagged_to_dense", device};
+  Kernel<void(const ops::Jagged&)> dense_to_jagged{"dense_to_jagged", device};
+  /// The list is in host memory. No copy writes what another reads or writes.
+  Kernel<void(std::span<const ByteCopy>)> copy_many{"copy_many", device};
 };
 
 }  // namespace plait

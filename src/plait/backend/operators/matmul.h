@@ -8,6 +8,8 @@ namespace plait::ops {
 struct Groups {
   TensorView counts;
   TensorView ends;
+  /// The caller vouches for the list, so one on a GPU is not waited for. Rows past the groups give 0, in `ffn` too.
+  bool trusted = false;
 };
 
 enum class Split : uint8_t { m, k, none };

@@ -17,6 +17,9 @@ struct MoePermute {
   StaticQuant quant;  // Scalars.
   TensorView scales;  // An output, f32, shaped as `rows` with one channel.
   TensorView smooth;  // Optional with `scales`: broadcast to [E, H].
+
+  /// The caller vouches for the indices, so those on a GPU are not waited for. One out of range then counts as -1.
+  bool trusted = false;
 };
 
 /// out[t] = skip1[t] + skip2[t] + Σₖ weights[t, k]·(rows[row_of[t, k]] + bias[expert_ids[t, k]])
@@ -29,6 +32,8 @@ struct MoeUnpermute {
   TensorView expert_ids;
   TensorView skip1;
   TensorView skip2;
+  /// The caller vouches for the indices, so those on a GPU are not waited for. One out of range then counts as -1.
+  bool trusted = false;
 };
 
 /// All but `dout` are optional. A skip's gradient is `dout` itself. The call's `out` and skips are not used.

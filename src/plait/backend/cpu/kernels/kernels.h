@@ -90,6 +90,11 @@ void top_products(const TopProductsArgs& args);
 // tables/cumsum.cpp
 bool running_sums(const TensorView& x, const TensorView& out);
 
+// tables/jagged.cpp
+void jagged_to_dense(const ops::Jagged& call);
+void dense_to_jagged(const ops::Jagged& call);
+void copy_many(std::span<const ByteCopy> copies);
+
 }  // namespace plait::cpu::PLAIT_BASE_ISA
 
 namespace plait::cpu::PLAIT_ISA {
@@ -165,6 +170,10 @@ constexpr void provide_ops(OpsKernels& table) {
   table.expert_ends = expert_ends;
   table.sinkhorn = sinkhorn;
   table.sinkhorn_backward = sinkhorn_backward;
+  table.running_sums = running_sums;
+  table.jagged_to_dense = jagged_to_dense;
+  table.dense_to_jagged = dense_to_jagged;
+  table.copy_many = copy_many;
 }
 
 constexpr void provide_host_routines(HostBackend& table) {
@@ -177,7 +186,6 @@ constexpr void provide_host_routines(HostBackend& table) {
   table.copy_rows = copy_rows;
   table.draw_rows = draw_rows;
   table.update_rows = update_rows;
-  table.running_sums = running_sums;
   table.top_products = top_products;
 }
 
