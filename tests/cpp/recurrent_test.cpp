@@ -98,7 +98,8 @@ TEST_P(DeltaRuleTest, EqualsFloat64AndGivesTheSameBitsHoweverItIsCut) {
   constexpr int32_t kTokens = 21;
   constexpr int64_t kKeyHeads = 2;
   constexpr int64_t kHeads = 4;
-  for (const auto& [key_dim, value_dim] : {std::pair<int64_t, int64_t>{1, 1}, {7, 33}, {17, 15}, {128, 128}}) {
+  for (const auto& [key_dim, value_dim] :
+       {std::pair<int64_t, int64_t>{1, 1}, {7, 33}, {17, 15}, {128, 128}, {130, 2}}) {
     const float small = 1 / std::sqrt(static_cast<float>(key_dim));
     Matrix queries = gaussian(kTokens, kKeyHeads * key_dim, small);
     Matrix keys = gaussian(kTokens, kKeyHeads * key_dim, small);
@@ -111,7 +112,7 @@ TEST_P(DeltaRuleTest, EqualsFloat64AndGivesTheSameBitsHoweverItIsCut) {
     const Buffer states = backend().allocate(2 * stride);
 
     const auto run_in_steps_of = [&](int32_t step) {
-      std::fill_n(states.data(), states.size(), std::byte{0xFF});
+      backend().copy(states.data(), std::vector<uint8_t>(states.size(), 0xFF).data(), states.size());
       Matrix out(kTokens, kHeads * value_dim);
       for (int32_t first = 0, slot = 0; first < kTokens; first += step, slot = 1 - slot) {
         const int32_t count = std::min(step, kTokens - first);
@@ -146,7 +147,7 @@ TEST_P(DeltaRuleTest, EqualsFloat64AndGivesTheSameBitsHoweverItIsCut) {
   }
 }
 
-PLAIT_ON_CPU_PATHS(DeltaRuleTest);
+PLAIT_ON_EVERY_PATH(DeltaRuleTest);
 
 }  // namespace
 }  // namespace plait::test

@@ -46,6 +46,23 @@ class SelectTest : public KernelTest {
                        const std::vector<ScoreEdit>& edits = {}) {
     return select_all(logits, selection, edits).front();
   }
+
+  /// Draws each token whose probability is at least `least`, and at both ends.
+  static void check_draws(const std::vector<float>& logits, Selection selection, double least) {
+    const std::vector<double> p = distribution(logits, selection);
+    double before = 0;
+    for (int64_t token = 0; token < std::ssize(p); before += p[token++]) {
+      if (p[token] < least) continue;
+      selection.draw = before + p[token] / 2;
+      const Choice choice = select(logits, selection);
+      ASSERT_EQ(choice.token, token);
+      ASSERT_NEAR(choice.log_prob, std::log(p[token]), 1e-5);
+    }
+    for (const double extreme : {0.0, 1 - 0x1p-53}) {
+      selection.draw = extreme;
+      ASSERT_GT(p[select(logits, selection).token], 0);
+    }
+  }
 };
 
 TEST_P(SelectTest, GreedyTakesTheFirstBestAndReportsItsProbability) {
@@ -75,19 +92,17 @@ TEST_P(SelectTest, SamplingInvertsTheFilteredDistribution) {
                         .top_k = pick({0, 1, 5, 50, 5000}),
                         .top_p = pick({0.0F, 0.31F, 0.93F, 1.0F, 1.0F}),
                         .min_p = pick({0.0F, 0.0F, 0.07F, 1.0F})};
-    const std::vector<double> p = distribution(logits, selection);
-    double before = 0;
-    for (int64_t token = 0; token < std::ssize(p); before += p[token++]) {
-      if (p[token] < 0.004) continue;
-      selection.draw = before + p[token] / 2;
-      const Choice choice = select(logits, selection);
-      ASSERT_EQ(choice.token, token) << "trial " << trial;
-      ASSERT_NEAR(choice.log_prob, std::log(p[token]), 1e-5) << "trial " << trial;
-    }
-    for (const double extreme : {0.0, 1 - 0x1p-53}) {
-      selection.draw = extreme;
-      ASSERT_GT(p[select(logits, selection).token], 0) << "trial " << trial;
-    }
+    ASSERT_NO_FATAL_FAILURE(check_draws(logits, selection, 0.004)) << "trial " << trial;
+  }
+}
+
+TEST_P(SelectTest, SamplesFromALargeVocabulary) {
+  const std::vector<float> logits = gaussian(1, 33'001, 3).data;
+  for (Selection selection : {Selection{.temperature = 0.9F}, Selection{.top_k = 50, .top_p = 0.9F},
+                              Selection{.top_k = 700}, Selection{.top_p = 0.95F}, Selection{.min_p = 0.01F}}) {
+    selection.rule = Rule::sample;
+    selection.renormalise = true;
+    check_draws(logits, selection, 0.02);
   }
 }
 
@@ -103,6 +118,29 @@ TEST_P(SelectTest, AppliesEditsInOrder) {
   EXPECT_NEAR(select(logits, {}, forced).log_prob, std::log(distribution(logits, {})[3]), 1e-6);
   EXPECT_EQ(select(logits, {.renormalise = true}, forced).log_prob, 0);
   EXPECT_EQ(select(logits, {.rule = Rule::sample, .top_k = 3}, forced).token, 3);
+}
+
+TEST_P(SelectTest, EachRowOfABatchHasItsOwnRulesAndEdits) {
+  constexpr int32_t kSize = 700;
+  constexpr int32_t kEdits = 300;
+  Matrix logits = gaussian(3, kSize);
+  std::vector<float> edited(&logits(1, 0), &logits(2, 0));
+  std::vector<ScoreEdit> edits;
+  for (int32_t i = 0; i < kEdits; ++i) {
+    const auto token = static_cast<int32_t>(uniform(0, 99) * 7);
+    edits.push_back({token, i % 2 == 0 ? Kind::add : Kind::penalise, 1.5F});
+    edited[token] = i % 2 == 0 ? edited[token] + 1.5F : edited[token] * (edited[token] < 0 ? 1.5F : 1 / 1.5F);
+  }
+  const std::vector<Selection> selections{
+      {}, {.edits = kEdits, .renormalise = true, .first_choice = 1}, {.first_choice = 2, .candidates = 1}};
+  std::vector<Choice> choices(selections.size());
+  backend().select({logits.view(), selections, edits, choices});
+  for (int64_t row = 0; row < logits.rows; ++row) {
+    const std::vector<double> p =
+        distribution(row == 1 ? edited : std::vector(&logits(row, 0), &logits(row, 0) + kSize), {});
+    EXPECT_EQ(choices[row].token, std::ranges::max_element(p) - p.begin());
+    EXPECT_NEAR(choices[row].log_prob, std::log(std::ranges::max(p)), 4e-6);
+  }
 }
 
 TEST_P(SelectTest, AMaskLeavesItsOwnTokensAndAlternativesIgnoreIt) {

@@ -28,7 +28,7 @@ def jagged_to_padded_dense(
     arguments = _levels(name, offsets) | {"values": _contiguous(name, "values", values)}
     if not isinstance(max_lengths, (list, Sequence)) or len(max_lengths) != len(offsets) or min(max_lengths) < 0:
         raise ValueError(f"{name}: max_lengths must list {len(offsets)} lengths of 0 or more, got {max_lengths}")
-    padding = values.new_full((1,), padding_value) if str(padding_value) not in ("0", "0.0") else None
+    padding = values.new_full((1,), padding_value, device="cpu") if str(padding_value) not in ("0", "0.0") else None
     arguments["max_lengths"], arguments["padding"] = max_lengths, padding
     if not is_unwatched(values, *offsets):
         return _to_dense(arguments)[0]
@@ -60,8 +60,8 @@ def permute_2D_sparse_data(
     )
     arguments: Arguments = {key: _contiguous(name, key, tensor) for key, tensor in given.items()}
     if permuted_lengths_sum is None:
-        try:
-            permuted_lengths_sum = int(lengths.sum(1).index_select(0, permute).sum())
+        try:  # On the CPU, since an index out of range would leave a GPU unusable.
+            permuted_lengths_sum = int(lengths.sum(1).cpu().index_select(0, permute.cpu()).sum())
         except (IndexError, RuntimeError):  # The kernel says what is wrong.
             permuted_lengths_sum = 0
     arguments["total"] = max(permuted_lengths_sum, 0)
@@ -71,7 +71,7 @@ def permute_2D_sparse_data(
     tracked = [key for key, tensor in given.items() if tensor.requires_grad]
     permuted = _permute(arguments | {key: arguments[key].detach() for key in tracked})
     if torch.is_grad_enabled() and tracked:
-        _, places = _permute(arguments | {"values": torch.arange(len(values), device="cpu"), "weights": None})
+        _, places = _permute(arguments | {"values": torch.arange(len(values), device=values.device), "weights": None})
         return permuted[0], values[places], None if weights is None else weights[places]
     return permuted[0], permuted[1], None if weights is None else permuted[2]
 

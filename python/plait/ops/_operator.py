@@ -26,7 +26,8 @@ def launch(name: str, arguments: Arguments | list[Arguments]) -> Any:
 
 
 def _stream_on(gpu: int) -> int:
-    return int(torch.cuda.current_stream(gpu).cuda_stream)
+    # `torch.cuda.current_stream` builds an object, which takes as long as a launch.
+    return torch._C._cuda_getCurrentRawStream(gpu)
 
 
 def _share(tensor: Tensor) -> Any:

@@ -21,23 +21,24 @@ PLAIT_HOST_AND_DEVICE float gumbel_noise(double draw, int32_t item) {
 }
 
 /// A device's loops over one row of scores. On a GPU, all threads of a block make every call together.
-template <class Loops>
-concept SelectionLoops = requires(const Loops& loops, const float* scores, float shift, int k, Choice choice) {
+template <class Loops, class Scores>
+concept SelectionLoops = requires(const Loops& loops, const Scores& scores, float shift, int k, Choice choice) {
+  { scores[k] } -> std::convertible_to<float>;
   // The highest score, and the lowest token that has it.
   { loops.best_of(scores).score() } -> std::same_as<float>;
   { loops.best_of(scores).item() } -> std::same_as<int32_t>;
   // Σ exp(score - shift). NaN if any score is NaN or +inf.
   { loops.sum_exp(scores, shift) } -> std::same_as<double>;
-  // A copy of the scores, less each shift in turn, and then with the row's mask and edits applied.
-  { loops.edit(scores, shift, shift) } -> std::same_as<const float*>;
+  // The scores, less each shift in turn, and then with the row's mask and edits applied.
+  { loops.edit(scores, shift, shift) } -> std::same_as<Scores>;
   // At least the k best tokens and their ties, or with k = 0, all that are not banned.
   loops.candidates(scores, k);
   // Sets the row's kth choice.
   loops.write(k, choice);
 };
 
-template <SelectionLoops Loops>
-PLAIT_HOST_AND_DEVICE void choose_tokens(const float* logits, const Selection& selection, const Loops& loops) {
+template <class Scores, SelectionLoops<Scores> Loops>
+PLAIT_HOST_AND_DEVICE void choose_tokens(const Scores& logits, const Selection& selection, const Loops& loops) {
   const auto top = loops.best_of(logits);
   const double log_mass = std::log(loops.sum_exp(logits, top.score()));
   const bool finite = std::fabs(log_mass) < std::numeric_limits<double>::infinity();
@@ -57,10 +58,10 @@ PLAIT_HOST_AND_DEVICE void choose_tokens(const float* logits, const Selection& s
 
   // A beam's edits apply to log-probabilities, and any other's to logits.
   const bool for_beam = selection.candidates > 0;
-  const float* scores = for_beam                     ? loops.edit(logits, top.score(), static_cast<float>(log_mass))
+  const Scores scores = for_beam                     ? loops.edit(logits, top.score(), static_cast<float>(log_mass))
                         : selection.changes_scores() ? loops.edit(logits, 0, 0)
                                                      : logits;
-  const auto peak = scores == logits ? top : loops.best_of(scores);
+  const auto peak = for_beam || selection.changes_scores() ? loops.best_of(scores) : top;
   if (peak.score() == -std::numeric_limits<float>::infinity()) return;
 
   const bool sampling = selection.rule == Selection::Rule::sample;

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch.autograd import gradcheck
 
+from devices import on_both
 from plait import ops
 
 
+@on_both()
 def test_cumsum():
     for dtype in (torch.int32, torch.int64):
         x = torch.tensor([[3, 9, 0, 9, 2], [1, 9, 1, 9, 1]], dtype=dtype)[:, ::2]
@@ -18,10 +20,10 @@ def test_cumsum():
         assert ops.asynchronous_complete_cumsum(x[0, :0]).tolist() == [0]
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@on_both("dtype", [torch.int32, torch.int64])
 def test_cumsum_is_exact_up_to_the_largest_sum(dtype):
     most, draw = torch.iinfo(dtype).max, random.Random(0)
-    for count in (1, 7, 8, 9, 16, 33, 1000):
+    for count in (1, 7, 8, 9, 16, 33, 2100):
         for low, high in ((0, 20), (-20, 20), (0, most // count)):
             terms = [draw.randint(low, high) for _ in range(count)]
             sums = ops.asynchronous_complete_cumsum(torch.tensor(terms, dtype=dtype))
@@ -41,7 +43,7 @@ def places(offsets, part):
         )
 
 
-@pytest.mark.parametrize("seed", range(24))
+@on_both("seed", range(24), sample=12)
 def test_padding_and_back(seed):
     r = random.Random(seed)
     count = batch = r.choice([0, 1, 6])
@@ -49,7 +51,7 @@ def test_padding_and_back(seed):
     for _ in range(1 + seed % 4):
         offsets.append([0, *accumulate(r.randrange(5) for _ in range(count))])
         count = offsets[-1][-1]
-    extents, width = [r.choice([0, 2, 3, 6]) for _ in offsets], r.choice([(), (1,), (700,)])
+    extents, width = [r.choice([0, 2, 3, 6]) for _ in offsets], r.choice([(), (1,), (700,), (16,)])
     values = torch.randint(1, 99, (count, *width)).to(
         r.choice([torch.float32, torch.bfloat16, torch.int64, torch.uint8])
     )
@@ -65,7 +67,7 @@ def test_padding_and_back(seed):
     assert torch.equal(back, kept) and same_offsets == tensors
 
 
-@pytest.mark.parametrize("permute", [[2, 0, 1], [1, 1, 2, 1], []])
+@on_both("permute", [[2, 0, 1], [1, 1, 2, 1], []])
 def test_permuting_features(permute):
     lengths = torch.tensor([[2, 0], [1, 3], [0, 0]], dtype=torch.int32)
     values, weights = torch.arange(6) * 10**12, torch.rand(6)
@@ -76,6 +78,14 @@ def test_permuting_features(permute):
     assert ops.permute_2D_sparse_data(torch.tensor(permute).long(), lengths, values, None, len(taken))[2] is None
 
 
+@on_both("dtype", [torch.uint8, torch.float32, torch.int64])
+def test_permuting_long_features(dtype):
+    lengths, values = torch.tensor([[9000, 1], [0, 4], [4096, 4096]]), torch.arange(17197).to(dtype)
+    first, _, last = values.split([9001, 4, 8192])
+    assert torch.equal(ops.permute_2D_sparse_data(torch.tensor([2, 0]), lengths, values)[1], torch.cat([last, first]))
+
+
+@on_both()
 def test_gradients():
     offsets, lengths = [torch.tensor([0, 4, 4, 5])], torch.tensor([[2, 0], [1, 2]])
     values, dense, flat = (
@@ -103,6 +113,8 @@ def test_they_compile():
 X, OFFSETS, LENGTHS = torch.ones(3, 2), torch.tensor([0, 1, 3]), torch.tensor([[1, 2]])
 
 
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -11,6 +11,10 @@ from plait import ops
 MODES = ["half", "quarter", "interleave", "interleave_half", 6]
 
 
+def definition(x, **others):
+    return definitions.rope(x, **others).to(x.dtype)
+
+
 @on_both("seed", range(75), sample=30)
 def test_rope(seed):
     dice = Dice(seed)
@@ -23,11 +27,18 @@ def test_rope(seed):
         arguments["positions"], shared = dice.indices(torch.randint(9, shared)), [9]
     dtype = dice.choice([dice.dtype, torch.float32])
     arguments |= {name: dice.tensor(*shared, channels, dtype=dtype) for name in ("cos", "sin")}
-
-    def definition(x, **others):
-        return definitions.rope(x, **others).to(x.dtype)
-
     assert_follows(ops.rope, definition, arguments, ["x", "cos", "sin"])
+
+
+@on_both("mode", MODES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_heads_of_whole_vectors(mode, dtype):
+    """As models have them: aligned, and with the heads' axis before the tokens'."""
+    torch.manual_seed(0)
+    x = torch.randn(2, 5, 3, 112).to(dtype).transpose(1, 2)
+    for rows, table_dtype, extra in [(5, dtype, {}), (4, torch.float32, {"positions": torch.randint(4, (2, 1, 5))})]:
+        tables = {name: torch.randn(rows, 96).to(table_dtype) for name in ("cos", "sin")}
+        assert_follows(ops.rope, definition, {"x": x, "mode": mode} | tables | extra, ["x", "cos", "sin"])
 
 
 @on_both("mode", MODES)

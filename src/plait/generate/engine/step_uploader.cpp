@@ -79,6 +79,7 @@ UploadedStep StepUploader::lay_out(const Step& step) {
   UploadedStep uploaded{add_batch(step.encoder, encoder_groups_), add_batch(step.decoder, decoder_groups_),
                         add_outputs(step), add(step.selections)};
   uploaded.edits = add(step.edits, coarse_bound(step.edits.size()));
+  shape_.push_back(step.edits.empty() ? 0 : 1);  // Without edits, a back end may launch fewer kernels.
   uploaded.decoder.hidden_rows = add(step.hidden_rows);
   uploaded.vocabulary = step.vocabulary;
   shape_.push_back(step.vocabulary);

@@ -79,7 +79,8 @@ void select(const SelectArgs& args) {
   const int64_t size = args.logits.width();
   parallel_for(std::ssize(args.selections), [&](int64_t row) {
     const Selection& selection = args.selections[row];
-    choose_tokens(args.logits.floats(row), selection,
+    const float* logits = args.logits.floats(row);
+    choose_tokens(logits, selection,
                   RowLoops{.size = size,
                            .mask = selection.mask_in(args.masks.data(), size),
                            .edits = args.edits.subspan(selection.first_edit, selection.edits),
