@@ -77,6 +77,51 @@ TEST_P(MixtureKernelsTest, SigmoidRoutingKeepsToTheBestGroups) {
   }
 }
 
+TEST_P(MixtureKernelsTest, ExpertsWithManyRowsAndABiasForEachEqualFloat64) {
+  constexpr int64_t kInputs = 75;
+  constexpr int64_t kOutputs = 70;
+  constexpr float kScale = 0.5F;
+  for (const auto& [dtype, counts] : {std::pair{DType::bf16, std::vector{66, 0, 1, 20}}, {DType::f16, {0, 165, 7}}}) {
+    const auto rounded = [&, type = dtype](int64_t rows, float deviation) {
+      Matrix matrix = gaussian(rows, kInputs, deviation);
+      for (float& value : matrix.data) value = static_cast<float>(round_to(type, value));
+      return matrix;
+    };
+    const bool gated = dtype == DType::bf16;
+    PackedMatrix first{.format = format_of(dtype), .outputs = kOutputs, .inputs = kInputs, .gated = gated};
+    const int64_t spacing = round_up(backend().packed_bytes(first), kCacheLine);
+    const Buffer memory = backend().allocate(spacing * std::ssize(counts));
+    first.data = memory.data();
+    Matrix x = rounded(std::reduce(counts.begin(), counts.end()), 1);
+    Matrix bias = gaussian(x.rows, (gated ? 2 : 1) * kOutputs);
+    std::vector<double> expected;
+    for (int64_t group = 0, row = 0; group < std::ssize(counts); ++group) {
+      std::array matrices{rounded(kOutputs, 0.1F), rounded(kOutputs, 0.1F)};
+      PackedMatrix own = first;
+      own.data += group * spacing;
+      backend().pack({own, 0, matrices[0].view(), matrices[1].view()});
+      for (const int64_t end = row + counts[group]; row < end; ++row) {
+        for (int64_t i = 0; i < kOutputs; ++i) {
+          const auto sum = [&](int which) {
+            return kScale * std::inner_product(&x(row, 0), &x(row, 0) + kInputs, &matrices[which](i, 0),
+                                               double{bias(row, which * kOutputs + i)});
+          };
+          expected.push_back(sum(0) * logistic(sum(0)) * (gated ? sum(1) : 1));
+        }
+      }
+    }
+    Matrix out(x.rows, kOutputs, NAN);
+    backend().matmul({.x = x.view(),
+                      .weights = first,
+                      .bias = bias.view().split_last(kOutputs),
+                      .activation = Activation::silu,
+                      .out = out.view(),
+                      .scale = kScale,
+                      .groups = counts});
+    for (size_t i = 0; i < expected.size(); ++i) ASSERT_NEAR(out.data[i], expected[i], 1e-5) << dtype << ' ' << i;
+  }
+}
+
 TEST_P(MixtureKernelsTest, ARowHasTheLowRankTermOfItsAdapterAndExpert) {
   constexpr int32_t kTokens = 41;
   constexpr int64_t kFirstOutput = 3;
@@ -108,7 +153,7 @@ TEST_P(MixtureKernelsTest, ARowHasTheLowRankTermOfItsAdapterAndExpert) {
   }
 }
 
-PLAIT_ON_CPU_PATHS(MixtureKernelsTest);
+PLAIT_ON_EVERY_PATH(MixtureKernelsTest);
 
 }  // namespace
 }  // namespace plait::test

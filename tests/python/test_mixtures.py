@@ -1,11 +1,13 @@
 """The families with experts, and every quirk of their checkpoints, against transformers."""
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 import plait
+import plait.transformers
 from checkpoints import ABSENT, edit_json, random_ids, write_model
-from devices import on_both
+from devices import needs_real_gpu, on_both
 from test_families import PROMPT, assert_equals_transformers, load
 from tiny_configs import MIXTURES
 
@@ -57,6 +59,20 @@ def test_the_same_bits_in_any_batch(tmp_path, weight_dtype):
     assert together.generate(prompts, max_new_tokens=8) == [
         alone.generate([each], max_new_tokens=8)[0] for each in prompts
     ]
+
+
+@needs_real_gpu
+@pytest.mark.parametrize(
+    ("family", "config"), [("qwen3_moe", {}), ("gpt_oss", {"num_local_experts": 5, "head_dim": 10})]
+)
+def test_cuda_experts_of_transformers_have_the_stock_gradients(tmp_path, family, config):
+    folder, ids = write_model(tmp_path, family, **config), torch.tensor([random_ids(90)], device="cuda")
+
+    def gradients(experts):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation=experts).cuda()
+        return torch.autograd.grad(model(ids, labels=ids).loss, [*model.parameters()])
+
+    torch.testing.assert_close(gradients("plait"), gradients("eager"), atol=1e-5, rtol=1e-4)
 
 
 def test_bad_checkpoints(tmp_path):

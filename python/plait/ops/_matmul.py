@@ -20,6 +20,7 @@ from plait.ops._quantized import (
     unpacked_shape,
     with_all_axes,
 )
+from plait.ops._trust import is_vouched
 
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "fast_gelu"]
 GatedActivation = Literal["swiglu", "geglu", "reglu"]
@@ -56,7 +57,8 @@ def grouped_matmul(
         each = [operands(x=x[g], w=w[g], bias=None if bias is None else bias[g]) for g in range(len(x))]
         return [_multiply(own | shared | {"split": "none"}) for own in each]
     arguments = operands(x=x, w=_stack("w", w), bias=_stack("bias", bias))  # type: ignore[arg-type]
-    return _multiply(arguments | shared | _groups(counts, ends) | {"split": split})
+    trusted = is_vouched(counts, arguments["w" if split == "k" else "x"])
+    return _multiply(arguments | shared | _groups(counts, ends) | {"split": split, "trusted": trusted})
 
 
 def grouped_bias_grad(dy: Tensor, counts: Indices | None = None, *, ends: Indices | None = None) -> Tensor:
@@ -90,12 +92,14 @@ def ffn(
         for name in ("x", "x_scale", "x_offset"):
             if (part := arguments.get(name)) is not None and part.dim() > 0:
                 arguments[name] = part.expand(*leading, -1).reshape(leading.numel(), part.shape[-1])
-    arguments |= {
-        "activation": GATES.get(activation, activation),
-        "gate": gate or ("first" if activation in GATES else None),
-    }
+    arguments |= activation_arguments(activation, gate) | {"trusted": is_vouched(counts, arguments["x"])}
     (out,) = _ffn(arguments | _groups(counts, ends) | {"b1": b1, "b2": b2, "out_dtype": out_dtype})
     return out if leading is None else out.reshape(*leading, out.shape[-1])
+
+
+def activation_arguments(activation: str, gate: str | None) -> Arguments:
+    """`ffn`'s two options, as its kernel takes them."""
+    return {"activation": GATES.get(activation, activation), "gate": gate or ("first" if activation in GATES else None)}
 
 
 def _groups(counts: Indices | None, ends: Indices | None) -> Arguments:
@@ -169,7 +173,7 @@ def _allocate_sums(arguments: Arguments) -> Tensors:
 _grouped_matmul = Operator(
     "grouped_matmul",
     f"Tensor x, Tensor w, {_GROUPS}, str? split=None, Tensor? bias=None, str? activation=None, "
-    f"ScalarType? out_dtype=None, {scales_of('x w')}, {QUANT}",
+    f"ScalarType? out_dtype=None, {scales_of('x w')}, {QUANT}, bool trusted=False",
     _allocate_product,
     gradients=Gradients("x w bias"),
     narrowed="x w",
@@ -177,7 +181,7 @@ _grouped_matmul = Operator(
 _ffn = Operator(
     "ffn",
     f"Tensor x, Tensor w1, Tensor w2, str activation, {_GROUPS}, Tensor? b1=None, Tensor? b2=None, str? gate=None, "
-    f"ScalarType? out_dtype=None, {scales_of('x w1 w2')}, {QUANT}",
+    f"ScalarType? out_dtype=None, {scales_of('x w1 w2')}, {QUANT}, bool trusted=False",
     _allocate_ffn,
     gradients=Gradients("x w1 w2 b1 b2"),
     narrowed="x w1 w2",

@@ -1,13 +1,16 @@
 """Sending tokens to experts and back, within one process."""
 
+import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from plait.ops._operator import Arguments, Gradients, Operator, Tensors, launch
+from plait.ops._operator import Arguments, Gradients, Operator, Tensors, is_recording, launch
 from plait.ops._quantized import QUANT, Quantized, StaticQuant, quant_arguments, requantized
+from plait.ops._trust import is_vouched, new_indices, vouch
 
 
 class Routed(NamedTuple):
@@ -52,7 +55,7 @@ def moe_permute(
         raise ValueError("moe_permute: give max_rows or capacity, not both")
     arguments = {"x": x, "expert_ids": expert_ids, "smooth": smooth} | sizes
     arguments |= {"dynamic": True} if quant == "dynamic" else quant_arguments(quant)
-    rows, row_of, counts, offered, *scales = _moe_permute(arguments)
+    rows, row_of, counts, offered, *scales = (_permute_then_check if _is_eager_on_gpu(x) else _moe_permute)(arguments)
     return Routed(Quantized(rows, *scales) if scales else requantized(rows, arguments), row_of, counts, offered)
 
 
@@ -70,7 +73,8 @@ def moe_unpermute(
     if isinstance(rows, Tensor) and rows.dim() == 3:
         rows = rows.flatten(0, 1)
     arguments = {"rows": rows, "row_of": row_of, "weights": weights, "bias": bias, "expert_ids": expert_ids}
-    return _moe_unpermute(arguments | {"skip1": skip1, "skip2": skip2})[0]
+    trusted = bias is None and is_vouched(row_of, rows)
+    return _moe_unpermute(arguments | {"skip1": skip1, "skip2": skip2, "trusted": trusted})[0]
 
 
 def expert_ends(sorted_ids: Tensor, num_experts: int) -> Tensor:
@@ -91,6 +95,22 @@ def _check_size(operation: str, name: str, size: object) -> None:
         raise ValueError(f"{operation}: {name} must be at least 0, got {size}")
 
 
+def _is_eager_on_gpu(x: object) -> bool:
+    return not is_recording() and getattr(x, "is_cuda", False) and not torch.cuda.is_current_stream_capturing()
+
+
+def _permute_then_check(arguments: Arguments) -> Sequence[Tensor]:
+    """Wait for the GPU once, and only after giving it its work. The results then need no checks of their own."""
+    outputs = _moe_permute(arguments | {"trusted": True})
+    rows, row_of, counts, offered, *_ = outputs
+    if sum(offered.tolist()) < row_of.numel():  # Some ids are -1, or else out of range, which this call reports.
+        _moe_permute({name: arguments[name] for name in ("x", "expert_ids", "num_experts")} | {"max_rows": 0})
+    elif rows.dim() == 2:
+        vouch(counts, rows.shape[0])
+    vouch(row_of, math.prod(rows.shape[:-1]))
+    return outputs
+
+
 def _allocate_rows(arguments: Arguments) -> Tensors:
     x, ids, experts = arguments["x"], arguments["expert_ids"], arguments["num_experts"]
     pairs = torch.sym_min(ids.numel(), arguments["max_rows"]) if "max_rows" in arguments else ids.numel()
@@ -100,15 +120,16 @@ def _allocate_rows(arguments: Arguments) -> Tensors:
         "rows": x.new_empty(
             (*rows, *x.shape[-1:]), dtype=torch.int8 if dynamic or "quant_scale" in arguments else None
         ),
-        "row_of": x.new_empty(ids.shape, dtype=torch.int64),
-        "counts": x.new_empty(experts, dtype=torch.int64),
+        "row_of": new_indices(x, ids.shape),
+        "counts": new_indices(x, (experts,)),
         "offered": x.new_empty(experts, dtype=torch.int64),
     }
     return outputs | {"scales": x.new_empty((*rows, 1), dtype=torch.float32)} if dynamic else outputs
 
 
-def _permute_backward(name: str, arguments: Arguments) -> None:
-    launch(name, arguments | {"drows": arguments["drows"].flatten(0, -2)})
+def _permute_backward(_: str, arguments: Arguments) -> None:
+    rows, row_of = arguments["drows"].flatten(0, -2), arguments["row_of"]
+    launch("moe_unpermute", {"rows": rows, "row_of": row_of, "out": arguments["dx"], "trusted": True})
 
 
 def _balance(name: str, arguments: Arguments) -> None:
@@ -119,14 +140,14 @@ def _balance(name: str, arguments: Arguments) -> None:
 _moe_permute = Operator(
     "moe_permute",
     "Tensor x, Tensor expert_ids, SymInt num_experts, SymInt? max_rows=None, SymInt? capacity=None, "
-    f"bool dynamic=False, Tensor? smooth=None, {QUANT}",
+    f"bool dynamic=False, Tensor? smooth=None, {QUANT}, bool trusted=False",
     _allocate_rows,
     gradients=Gradients("x", outputs="rows row_of", saved="row_of", run=_permute_backward),
 )
 _moe_unpermute = Operator(
     "moe_unpermute",
     "Tensor rows, Tensor row_of, Tensor? weights=None, Tensor? bias=None, Tensor? expert_ids=None, "
-    "Tensor? skip1=None, Tensor? skip2=None",
+    "Tensor? skip1=None, Tensor? skip2=None, bool trusted=False",
     lambda arguments: {
         "out": arguments["rows"].new_empty(arguments["row_of"].shape[:1] + arguments["rows"].shape[-1:])
     },

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from plait import ops
-from plait.nn._moe import mix_experts
+from plait.ops._mixture import mix_experts
 
 # By the class of the activation's module.
 _ACTIVATIONS = {

@@ -12,8 +12,9 @@ struct FfnPlan {
         first(check, grouping, {"w1", "b1"}, call.w1, call.b1, x.values.width()),
         hidden(call.gate == Gate::none ? first.outputs() : first.outputs() / 2),
         second(check, grouping, {"w2", "b2"}, call.w2, call.b2, hidden) {
-    check.that(grouping.end() == x.values.shape[0], "the groups must cover all ", x.values.shape[0], " rows, got ",
-               grouping.end());
+    const int64_t rows = x.values.shape[0];
+    if (!call.groups.trusted)
+      check.that(grouping.end() == rows, "the groups must cover all ", rows, " rows, got ", grouping.end());
     const int64_t multiple = call.gate == Gate::none ? 1 : call.w1.values.dtype == DType::int4 ? 4 : 2;
     check.that(first.outputs() % multiple == 0, "a gated w1 must have a multiple of ", multiple, " columns, got ",
                first.outputs());
@@ -27,12 +28,6 @@ struct FfnPlan {
   int64_t hidden;
   GroupedLayer second;
 };
-
-void multiply(const Backend& backend, const GroupedLayer& layer, const Product& whole, Gate gate = Gate::none) {
-  std::vector<Product> products;
-  layer.add_products(products, whole, gate);
-  backend.products(products);
-}
 
 }  // namespace
 
@@ -49,15 +44,15 @@ void ffn(const Ffn& call, Stream stream) {
   const bool second_exact = plan.second.check_input(TensorView{.dtype = hidden_dtype});
   check.launch(plan.work(), [&](const Backend& backend) {
     const TemporaryTensor h(backend, hidden_dtype, plan.grouping.out_shape(plan.hidden));
-    multiply(backend, plan.first,
-             {.x = plan.x, .activation = call.activation, .exact = first_exact, .quant = quant, .out = h.view},
-             call.gate);
-    multiply(backend, plan.second, {.x = h.view, .exact = second_exact, .out = call.out});
+    plan.first.multiply(
+        backend, {.x = plan.x, .activation = call.activation, .exact = first_exact, .quant = quant, .out = h.view},
+        call.gate);
+    plan.second.multiply(backend, {.x = h.view, .exact = second_exact, .out = call.out});
   });
 }
 
 void ffn_backward(const Ffn& call, const FfnGradients& gradients, Stream stream) {
-  const Checker check("ffn_backward");
+  const Checker check("ffn_backward", call.x.values, stream);
   const FfnPlan plan(check, call);
   const TensorView& x = call.x.values;
   check("x", x).floats();
@@ -68,11 +63,11 @@ void ffn_backward(const Ffn& call, const FfnGradients& gradients, Stream stream)
   plan.second.check_gradients("dw2", gradients.dw2, "db2", gradients.db2);
   check("dout", gradients.dout).given().floats().of_shape(plan.grouping.out_shape(plan.second.outputs()));
   check.output("dx", gradients.dx, x);
-  launch(stream, 3 * plan.work(), [&](const Backend& backend) {
+  check.launch(3 * plan.work(), [&](const Backend& backend) {
     // z is recomputed, so that the forward pass need not save anything.
     const TemporaryTensor z(backend, x.dtype, plan.grouping.out_shape(plan.first.outputs()));
     const TemporaryTensor h(backend, x.dtype, plan.grouping.out_shape(plan.hidden));
-    multiply(backend, plan.first, {.x = x, .out = z.view});
+    plan.first.multiply(backend, {.x = x, .out = z.view});
     plan.second.backward(backend, {}, gradients.dout, h.view, {}, {});
     const auto half = [&](bool second) { return z.view.slice(1, second ? plan.hidden : 0, plan.hidden); };
     backend.activation_backward({.activation = call.activation,

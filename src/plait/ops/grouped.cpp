@@ -3,19 +3,30 @@
 namespace plait::ops {
 
 Grouping::Grouping(const Checker& check, Split split, const Groups& groups, const TensorView& x)
-    : split_(split), rows_(x.shape[0]) {
+    : check_(check), split_(split), groups_(groups), rows_(x.shape[0]), grouped_(x.shape[split == Split::k ? 1 : 0]) {
   check("x", x).given().of_rank(2, "[M, K]");
   check.that(split != Split::none || (!groups.counts && !groups.ends), "split none takes neither counts nor ends");
-  parts_ =
-      split == Split::none ? std::vector{Interval{0, rows_}} : check.groups(groups, x.shape[split == Split::k ? 1 : 0]);
+  if (split == Split::none) parts_ = {Interval{0, rows_}};
+  const TensorView& list = groups.counts ? groups.counts : groups.ends;
+  if (groups.trusted && !in_host_memory(list) && !(groups.counts && groups.ends)) {
+    count_ = check(groups.counts ? "counts" : "ends", list).of_rank(1, "[G]").indices().view().size();
+  } else {
+    count_ = std::ssize(parts());
+  }
+}
+
+const std::vector<Interval>& Grouping::parts() const {
+  if (!parts_) parts_ = check_.groups(groups_, grouped_);
+  return *parts_;
 }
 
 TensorView Grouping::of_x(const TensorView& x, int64_t group) const {
-  return x.slice(split_ == Split::k ? 1 : 0, parts_[group].begin, parts_[group].size());
+  return x.slice(split_ == Split::k ? 1 : 0, parts()[group].begin, parts()[group].size());
 }
 
 TensorView Grouping::of_w(const TensorView& w, int64_t group) const {
-  return split_ == Split::m ? w[group] : split_ == Split::k ? w.slice(0, parts_[group].begin, parts_[group].size()) : w;
+  if (split_ == Split::k) return w.slice(0, parts()[group].begin, parts()[group].size());
+  return split_ == Split::m ? w[group] : w;
 }
 
 TensorView Grouping::of_out(const TensorView& out, int64_t group) const {
@@ -78,24 +89,45 @@ StaticQuant GroupedLayer::broadcast(const StaticQuant& quant, int64_t outputs) c
           check_("quant", quant.offset, "'s offset").broadcast(grouping_.bias_shape(outputs))};
 }
 
-Projection GroupedLayer::projection(int64_t group, int64_t first_output, int64_t outputs) const {
-  const auto columns = [&](const TensorView& matrix) {
-    return matrix ? matrix.slice(1, first_output, outputs) : matrix;
-  };
-  const Quantized w(grouping_.of_w(w_.values, group), w_.scale[group], w_.offset[group]);
-  return {change_each(w, columns), block_, columns(grouping_.of_bias(bias_, group))};
+Projection GroupedLayer::of_group(const Projection& all, int64_t group) const {
+  const Quantized w(grouping_.of_w(all.w.values, group), all.w.scale[group], all.w.offset[group]);
+  return {w, all.block, grouping_.of_bias(all.bias, group)};
 }
 
-void GroupedLayer::add_products(std::vector<Product>& products, const Product& whole, Gate gate) const {
+bool GroupedLayer::multiply_at_once(const Backend& backend, const Product& whole, Split split) const {
+  return grouping_.split() != Split::none && backend.grouped_product &&
+         backend.grouped_product({whole, split, grouping_.groups()});
+}
+
+void GroupedLayer::multiply(const Backend& backend, const Product& whole, Gate gate) const {
+  std::vector<Product> products;
+  start_multiplying(backend, products, whole, gate);
+  backend.products(products);
+}
+
+void GroupedLayer::start_multiplying(const Backend& backend, std::vector<Product>& products, const Product& whole,
+                                     Gate gate) const {
   const int64_t width = whole.out.width();
+  const auto half = [&](bool second) {
+    const auto columns = [&](const TensorView& part) {
+      return part ? part.slice(part.rank - 1, second ? width : 0, width) : part;
+    };
+    return Projection{change_each(w_, columns), block_, columns(bias_)};
+  };
+  Product all = whole;
+  all.linear = half(gate == Gate::second);
+  if (gate != Gate::none) all.up = half(gate == Gate::first);
+  if (multiply_at_once(backend, all, grouping_.split())) return;
+
+  if (grouping_.split() == Split::m) grouping_.clear_rest(backend, whole.out, 0);
   products.reserve(products.size() + grouping_.count());
   for (int64_t group = 0; group < grouping_.count(); ++group) {
     const TensorView out = grouping_.of_out(whole.out, group);
     if (out.size() == 0) continue;
     products.push_back(
         {.x = change_each(whole.x, [&](const TensorView& part) { return grouping_.of_x(part, group); }),
-         .linear = projection(group, gate == Gate::second ? width : 0, width),
-         .up = gate == Gate::none ? Projection{} : projection(group, gate == Gate::first ? width : 0, width),
+         .linear = of_group(all.linear, group),
+         .up = gate == Gate::none ? Projection{} : of_group(all.up, group),
          .activation = whole.activation,
          .exact = whole.exact,
          .quant = {grouping_.of_bias(whole.quant.scale, group), grouping_.of_bias(whole.quant.offset, group)},
@@ -105,21 +137,37 @@ void GroupedLayer::add_products(std::vector<Product>& products, const Product& w
 
 void GroupedLayer::backward(const Backend& backend, const TensorView& x, const TensorView& dz, const TensorView& dx,
                             const TensorView& dw, const TensorView& dbias) const {
+  const bool splits_k = grouping_.split() == Split::k;
   std::vector<Product> products;
-  for (int64_t group = 0; group < grouping_.count(); ++group) {
-    const TensorView own = grouping_.of_out(dz, group);
-    if (dx)
-      products.push_back(
-          {.x = own, .linear = {grouping_.of_w(w_.values, group).transposed()}, .out = grouping_.of_x(dx, group)});
-    if (dw)
-      products.push_back(
-          {.x = grouping_.of_x(x, group).transposed(), .linear = {own}, .out = grouping_.of_w(dw, group)});
-    const Interval rows{0, own.shape[0]};
-    if (dbias) backend.sum_groups(own, {&rows, 1}, grouping_.of_bias(dbias, group));
+  const auto add_each = [&](const auto& product_of) {
+    for (int64_t group = 0; group < grouping_.count(); ++group)
+      products.push_back(product_of(group, grouping_.of_out(dz, group)));
+  };
+  if (dx && (splits_k ||
+             !multiply_at_once(backend, {.x = dz, .linear = {w_.values.transposed(1, 2)}, .out = dx}, Split::m))) {
+    add_each([&](int64_t group, const TensorView& own) {
+      return Product{
+          .x = own, .linear = {grouping_.of_w(w_.values, group).transposed()}, .out = grouping_.of_x(dx, group)};
+    });
+    grouping_.clear_rest(backend, dx, splits_k ? 1 : 0);
+  }
+  // dw = xᵀ·dz splits the axis that x·w does not.
+  if (dw &&
+      !multiply_at_once(backend, {.x = x.transposed(), .linear = {dz}, .out = dw}, splits_k ? Split::m : Split::k)) {
+    add_each([&](int64_t group, const TensorView& own) {
+      return Product{.x = grouping_.of_x(x, group).transposed(), .linear = {own}, .out = grouping_.of_w(dw, group)};
+    });
+    if (splits_k) grouping_.clear_rest(backend, dw, 0);
   }
   backend.products(products);
-  grouping_.clear_rest(backend, dx, grouping_.split() == Split::k ? 1 : 0);
-  if (grouping_.split() == Split::k) grouping_.clear_rest(backend, dw, 0);
+  if (!dbias) return;
+  if (splits_k) return sum_each_matrix(backend, dz, dbias);
+  backend.sum_groups(dz, grouping_.parts(), dbias.rank == 1 ? dbias.with_axis(0) : dbias);
+}
+
+void sum_each_matrix(const Backend& backend, const TensorView& x, const TensorView& out) {
+  const Interval rows{0, x.shape[1]};
+  for (int64_t group = 0; group < x.shape[0]; ++group) backend.sum_groups(x[group], {&rows, 1}, out.slice(0, group, 1));
 }
 
 TemporaryTensor::TemporaryTensor(const Backend& backend, DType dtype, const Shape& shape)

@@ -2,6 +2,7 @@
 
 // What grouped matmul and the feed-forward layer share.
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -15,10 +16,13 @@ class Grouping {
   /// `x` is [M, K].
   Grouping(const Checker& check, Split split, const Groups& groups, const TensorView& x);
 
-  int64_t count() const { return std::ssize(parts_); }
+  int64_t count() const { return count_; }
   Split split() const { return split_; }
-  /// How many rows, or for split k columns, the groups cover.
-  int64_t end() const { return parts_.empty() ? 0 : parts_.back().end; }
+  const Groups& groups() const { return groups_; }
+  /// Each group's rows, or for split k columns. A trusted list on a GPU is read only now, which waits for the stream.
+  const std::vector<Interval>& parts() const;
+  /// How many rows or columns the groups cover.
+  int64_t end() const { return parts().empty() ? 0 : parts().back().end; }
 
   TensorView of_x(const TensorView& x, int64_t group) const;
   TensorView of_w(const TensorView& w, int64_t group) const;
@@ -35,9 +39,13 @@ class Grouping {
   void clear_rest(const Backend& backend, const TensorView& tensor, int axis) const;
 
  private:
+  const Checker& check_;
   Split split_;
+  Groups groups_;
   int64_t rows_;
-  std::vector<Interval> parts_;
+  int64_t grouped_;  // The extent of the axis that is split.
+  int64_t count_;
+  mutable std::optional<std::vector<Interval>> parts_;
 };
 
 /// Checked weights and bias for each group.
@@ -65,14 +73,19 @@ class GroupedLayer {
   /// Checks `quant`, and broadcasts it for this many outputs.
   StaticQuant broadcast(const StaticQuant& quant, int64_t outputs) const;
 
-  /// Appends each group's part of `whole`, in which the caller has set x, out, activation, exact and quant.
-  void add_products(std::vector<Product>& products, const Product& whole, Gate gate = Gate::none) const;
+  /// Computes `whole`, in which the caller has set x, out, activation, exact and quant.
+  void multiply(const Backend& backend, const Product& whole, Gate gate = Gate::none) const;
+  /// The same, but the caller must then run the `products`, to which each group's part may have been appended.
+  void start_multiplying(const Backend& backend, std::vector<Product>& products, const Product& whole,
+                         Gate gate = Gate::none) const;
   /// Computes dx, dw and dbias from dz, the gradient of x·w + bias. Each result is optional.
   void backward(const Backend& backend, const TensorView& x, const TensorView& dz, const TensorView& dx,
                 const TensorView& dw, const TensorView& dbias) const;
 
  private:
-  Projection projection(int64_t group, int64_t first_output, int64_t outputs) const;
+  Projection of_group(const Projection& all, int64_t group) const;
+  /// Has the back end compute all groups with one kernel. Returns false if it declines.
+  bool multiply_at_once(const Backend& backend, const Product& whole, Split split) const;
 
   const Checker& check_;
   const Grouping& grouping_;
@@ -81,6 +94,9 @@ class GroupedLayer {
   int64_t block_ = 1;
   TensorView bias_;
 };
+
+/// out [G, N] holds the column sums of each matrix of x [G, C, N].
+void sum_each_matrix(const Backend& backend, const TensorView& x, const TensorView& out);
 
 /// Memory for an intermediate result.
 struct TemporaryTensor {

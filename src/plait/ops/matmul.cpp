@@ -1,3 +1,5 @@
+#include <deque>
+
 #include "plait/ops/grouped.h"
 #include "plait/ops/ops.h"
 
@@ -8,8 +10,8 @@ void grouped_matmul(const GroupedMatmul& call, Stream stream) { grouped_matmul({
 void grouped_matmul(std::span<const GroupedMatmul> calls, Stream stream) {
   if (calls.empty()) return;
   const Checker check("grouped_matmul", calls.front().x.values, stream);
-  std::vector<Product> products;
-  std::vector<Grouping> groupings;
+  std::deque<Grouping> groupings;
+  std::vector<std::pair<GroupedLayer, Product>> plans;
   double work = 0;
   for (const GroupedMatmul& call : calls) {
     const Grouping& grouping = groupings.emplace_back(check, call.split, call.groups, call.x.values);
@@ -26,23 +28,22 @@ void grouped_matmul(std::span<const GroupedMatmul> calls, Stream stream) {
     } else {
       check.requantized(call.quant, call.out);
     }
-    layer.add_products(products, {.x = x,
-                                  .activation = call.activation,
-                                  .exact = exact,
-                                  .quant = layer.broadcast(call.quant, layer.outputs()),
-                                  .out = call.out});
+    plans.emplace_back(layer, Product{.x = x,
+                                      .activation = call.activation,
+                                      .exact = exact,
+                                      .quant = layer.broadcast(call.quant, layer.outputs()),
+                                      .out = call.out});
     work += layer.work(x.values);
   }
   check.launch(work, [&](const Backend& backend) {
+    std::vector<Product> products;
+    for (const auto& [layer, whole] : plans) layer.start_multiplying(backend, products, whole);
     backend.products(products);
-    for (size_t i = 0; i < calls.size(); ++i) {
-      if (calls[i].split == Split::m) groupings[i].clear_rest(backend, calls[i].out, 0);
-    }
   });
 }
 
 void grouped_matmul_backward(const GroupedMatmul& call, const GroupedMatmulGradients& gradients, Stream stream) {
-  const Checker check("grouped_matmul_backward");
+  const Checker check("grouped_matmul_backward", call.x.values, stream);
   const TensorView& x = call.x.values;
   const Grouping grouping(check, call.split, call.groups, x);
   const GroupedLayer layer(check, grouping, {"w", "bias"}, call.w, call.bias, x.width());
@@ -51,29 +52,24 @@ void grouped_matmul_backward(const GroupedMatmul& call, const GroupedMatmulGradi
   layer.check_gradients("dw", gradients.dw, "dbias", gradients.dbias);
   check("dout", gradients.dout).given().floats().of_shape(grouping.out_shape(layer.outputs()));
   check.output("dx", gradients.dx, x);
-  launch(stream, 2 * layer.work(x), [&](const Backend& backend) {
+  check.launch(2 * layer.work(x), [&](const Backend& backend) {
     if (call.activation == Activation::none)
       return layer.backward(backend, x, gradients.dout, gradients.dx, gradients.dw, gradients.dbias);
     const TemporaryTensor z(backend, x.dtype, gradients.dout);
-    std::vector<Product> products;
-    layer.add_products(products, {.x = x, .out = z.view});
-    backend.products(products);
-    const int64_t live = call.split == Split::m ? grouping.end() : z.view.shape[0];
-    backend.activation_backward({.activation = call.activation, .z = z.view.slice(0, 0, live), .dh = gradients.dout});
+    layer.multiply(backend, {.x = x, .out = z.view});
+    backend.activation_backward({.activation = call.activation, .z = z.view, .dh = gradients.dout});
     layer.backward(backend, x, z.view, gradients.dx, gradients.dw, gradients.dbias);
   });
 }
 
 void grouped_bias_grad(const TensorView& dy, const Groups& groups, const TensorView& out, Stream stream) {
-  const Checker check("grouped_bias_grad");
+  const Checker check("grouped_bias_grad", dy, stream);
   const bool listed = groups.counts || groups.ends;
   check("dy", dy).given().floats().of_rank(listed ? 2 : 3, listed ? "[M, N]" : "[G, C, N] without counts or ends");
-  const std::vector<Interval> parts =
-      listed ? check.groups(groups, dy.shape[0]) : std::vector{Interval{0, dy.shape[1]}};
+  const std::vector<Interval> parts = listed ? check.groups(groups, dy.shape[0]) : std::vector<Interval>();
   check("out", out).given().floats().of_shape({listed ? std::ssize(parts) : dy.shape[0], dy.width()}).writable();
-  launch(stream, dy.size(), [&](const Backend& backend) {
-    if (listed) return backend.sum_groups(dy, parts, out);
-    for (int64_t group = 0; group < dy.shape[0]; ++group) backend.sum_groups(dy[group], parts, out.slice(0, group, 1));
+  check.launch(dy.size(), [&](const Backend& backend) {
+    listed ? backend.sum_groups(dy, parts, out) : sum_each_matrix(backend, dy, out);
   });
 }
 

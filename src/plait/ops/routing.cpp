@@ -6,13 +6,19 @@
 namespace plait::ops {
 namespace {
 
+/// Checks for indices from -1 to below `end`. A GPU is not waited for if they are trusted, as its kernels skip others.
+void check_routes(const Argument& argument, int64_t end, bool trusted) {
+  trusted && !in_host_memory(argument.view()) ? argument.indices() : argument.within({-1, end});
+}
+
 /// Returns the shape of the result.
 Shape check_unpermute(const Checker& check, const MoeUnpermute& call) {
   check("rows", call.rows).given().floats().of_rank(2, "[R, H]");
-  check("row_of", call.row_of).given().of_rank(2, "[T, K]").within({-1, call.rows.shape[0]});
+  check_routes(check("row_of", call.row_of).given().of_rank(2, "[T, K]"), call.rows.shape[0], call.trusted);
   check("weights", call.weights).floats().of_shape(call.row_of);
   check("bias", call.bias).floats().of_shape({call.bias.shape[0], call.rows.width()});
-  if (call.bias) check("expert_ids", call.expert_ids).given().of_shape(call.row_of).within({-1, call.bias.shape[0]});
+  if (call.bias)
+    check_routes(check("expert_ids", call.expert_ids).given().of_shape(call.row_of), call.bias.shape[0], call.trusted);
   return {call.row_of.shape[0], call.rows.width()};
 }
 
@@ -53,7 +59,7 @@ void moe_permute(const MoePermute& call, Stream stream) {
       .of_shape({call.x.shape[0], call.expert_ids.width()});
   check_counter(check("counts", call.counts).given().of_rank(1, "[E]"), call.counts, call.expert_ids.size());
   check_counter(check("offered", call.offered).of_shape({experts}), call.offered, call.expert_ids.size());
-  check("expert_ids", call.expert_ids).within({-1, experts});
+  check_routes(check("expert_ids", call.expert_ids), experts, call.trusted);
   check("rows", rows)
       .given()
       .of_shape(rows.rank == 3 ? Shape{experts, rows.shape[1], width} : Shape{rows.shape[0], width})
@@ -84,38 +90,38 @@ void moe_unpermute(const MoeUnpermute& call, Stream stream) {
 }
 
 void moe_unpermute_backward(const MoeUnpermute& call, const MoeUnpermuteGradients& gradients, Stream stream) {
-  const Checker check("moe_unpermute_backward");
+  const Checker check("moe_unpermute_backward", call.rows, stream);
   check("dout", gradients.dout).given().floats().of_shape(check_unpermute(check, call));
   check.output("drows", gradients.drows, call.rows);
   check.output("dweights", gradients.dweights, call.row_of);
   check.output("dbias", gradients.dbias, call.bias);
-  launch(stream, call.rows.size() + gradients.dout.size(),
-         [&](const Backend& backend) { backend.moe_unpermute_backward(call, gradients); });
+  check.launch(call.rows.size() + gradients.dout.size(),
+               [&](const Backend& backend) { backend.moe_unpermute_backward(call, gradients); });
 }
 
 void expert_ends(const TensorView& sorted_ids, const TensorView& ends, Stream stream) {
-  const Checker check("expert_ends");
+  const Checker check("expert_ends", sorted_ids, stream);
   check_counter(check("ends", ends).given().of_rank(1, "[E]"), ends, sorted_ids.size());
-  check("sorted_ids", sorted_ids).given().of_rank(1, "[N]").within({0, ends.shape[0]}).ascending();
-  launch(stream, 0, [&](const Backend& backend) { backend.expert_ends(sorted_ids, ends); });
+  check.list("sorted_ids", sorted_ids).given().of_rank(1, "[N]").within({0, ends.shape[0]}).ascending();
+  check.launch(0, [&](const Backend& backend) { backend.expert_ends(sorted_ids, ends); });
 }
 
 bool sinkhorn(const Sinkhorn& call, Stream stream) {
-  const Checker check("sinkhorn");
+  const Checker check("sinkhorn", call.cost, stream);
   check_sinkhorn(check, call);
   check("out", call.out).given().floats().of_shape(call.cost).writable();
   bool converged = true;
-  if (call.cost.size() > 0) launch(stream, 0, [&](const Backend& backend) { converged = backend.sinkhorn(call); });
+  if (call.cost.size() > 0) check.launch(0, [&](const Backend& backend) { converged = backend.sinkhorn(call); });
   return converged;
 }
 
 void sinkhorn_backward(const Sinkhorn& call, const TensorView& dout, const TensorView& dcost, Stream stream) {
-  const Checker check("sinkhorn_backward");
+  const Checker check("sinkhorn_backward", call.cost, stream);
   check_sinkhorn(check, call);
   check("dout", dout).given().floats().of_shape(call.cost);
   check("dcost", dcost).given().floats().of_shape(call.cost).writable();
   if (call.cost.size() > 0)
-    launch(stream, 0, [&](const Backend& backend) { backend.sinkhorn_backward(call, dout, dcost); });
+    check.launch(0, [&](const Backend& backend) { backend.sinkhorn_backward(call, dout, dcost); });
 }
 
 }  // namespace plait::ops

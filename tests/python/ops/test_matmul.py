@@ -36,6 +36,67 @@ def test_grouped_matmul(seed):
     )
 
 
+def in_vectors(dice, *shape, deviation=1.0):
+    """A 16-bit tensor whose last two axes may be swapped in memory, and whose lines are aligned and followed by NaN."""
+    swapped = dice.maybe()
+    *outer, lines, width = (*shape[:-2], shape[-1], shape[-2]) if swapped else shape
+    memory = torch.full((*outer, lines, width + 8), torch.nan, dtype=dice.dtype)
+    view = memory[..., :width].normal_(std=deviation)
+    return view.mT if swapped else view
+
+
+def dice_of_16_bits(seed):
+    return Dice(3 * (seed // 2) + 1 + seed % 2)
+
+
+@on_both("seed", range(32), sample=8)
+def test_grouped_matmul_in_whole_vectors(seed):
+    """A GPU takes all such groups in one kernel, whose tiles have 64 or 160 rows, 128 columns and 64 inputs."""
+    dice = dice_of_16_bits(seed)
+    counts = dice.choice([[70, 0, 1, 17, 0], [0, 161, 33], [2] * 3 + [0] * 600 + [3]])
+    grouped, (other, outputs) = sum(counts) + dice.choice([0, 5]), dice.choice([(8, 136), (200, 24), (72, 72)])
+    if len(counts) > 100:
+        other, outputs = 8, 16
+    if seed % 8 < 6:
+        arguments = {
+            "x": dice.tensor(grouped, other),
+            "w": in_vectors(dice, len(counts), other, outputs, deviation=0.1),
+        }
+    else:
+        counts = counts[:5]
+        arguments = {"x": in_vectors(dice, other, grouped), "w": in_vectors(dice, grouped, outputs), "split": "k"}
+    if dice.maybe() and len(counts) < 100:
+        arguments["bias"] = dice.tensor(len(counts), outputs)
+    arguments |= {"counts": counts, "activation": dice.choice([None, None, *definitions.ACTIVATIONS])}
+
+    def by_ends(counts, **arguments):
+        return ops.grouped_matmul(ends=dice.indices([*itertools.accumulate(counts)]), **arguments)
+
+    function = dice.choice([ops.grouped_matmul, by_ends])
+    assert_follows(function, definitions.grouped_matmul, arguments, present(arguments), thread_counts=(2,))
+
+
+@on_both("seed", range(16), sample=4)
+def test_ffn_in_whole_vectors(seed):
+    dice = dice_of_16_bits(seed)
+    counts, width, inner = dice.choice([[40, 0, 3], [1, 170, 0]]), dice.choice([16, 72]), dice.choice([24, 72])
+    gated = seed % 3 > 0
+    outputs = inner * (1 + gated)
+    arguments = {
+        "x": dice.tensor(sum(counts), width),
+        "w1": in_vectors(dice, 3, width, outputs, deviation=0.2),
+        "w2": in_vectors(dice, 3, inner, width, deviation=0.2),
+    }
+    if dice.maybe():
+        arguments |= {"b1": dice.tensor(3, outputs), "b2": dice.tensor(3, width)}
+    arguments |= {
+        "counts": counts,
+        "activation": dice.choice([*definitions.GATED]) if gated else "gelu_tanh",
+        "gate": dice.choice([None, "second"]) if gated else None,
+    }
+    assert_follows(ops.ffn, definitions.ffn, arguments, present(arguments), thread_counts=(2,))
+
+
 def test_lists():
     dice = Dice(0)
     xs, ws, biases = (
@@ -165,10 +226,10 @@ def test_a_full_int8_ffn():
     torch.testing.assert_close(found, expected.float())
 
 
-@pytest.mark.parametrize("seed", range(6))
+@on_both("seed", range(6))
 def test_grouped_bias_grad(seed):
     dice = Dice(seed)
-    counts, width = [5, 0, 70], dice.size(600)
+    counts, width = [5, 0, 70], dice.size(600) if seed % 2 else 40
     dy, boxed = dice.tensor(80, width), dice.tensor(3, 9, width)
     dy[75:] = torch.nan
     expected = torch.stack([part.sum(0) for part in dy[:75].double().split(counts)])

@@ -1,12 +1,15 @@
-"""Permuting, unpermuting and Sinkhorn against their definitions."""
+"""Permuting, unpermuting, whole mixtures and Sinkhorn against their definitions."""
+
+import copy
 
 import pytest
 import torch
 
-from devices import on_both
+from devices import Tally, needs_real_gpu, needs_stand_in, on_both
 from ops import definitions
-from ops.cases import Dice, assert_follows
-from plait import ops
+from ops.cases import Dice, assert_follows, error
+from plait import nn, ops
+from plait.ops._mixture import mix_experts
 
 
 def draw(dice):
@@ -16,6 +19,7 @@ def draw(dice):
     return {"x": dice.tensor(tokens, dice.size(520)), "expert_ids": ids, "num_experts": experts} | limit
 
 
+@on_both()
 def test_the_order_of_pairs():
     routed = ops.moe_permute(torch.tensor([[0.0], [1.0]]), torch.tensor([[1, 0], [0, 1]]), 2, max_rows=3)
     assert routed.rows.flatten().tolist() == [0, 1, 0]
@@ -40,6 +44,104 @@ def test_permute(seed):
     assert_follows(
         lambda **all: ops.moe_permute(**all).rows, lambda **all: definitions.moe_permute(**all)[0], arguments, ["x"]
     )
+
+
+@on_both("tokens,experts,limit", [(3, 5, {}), (700, 5, {"capacity": 400}), (300, 140, {"max_rows": 800})])
+def test_round_trip_in_whole_vectors(tokens, experts, limit):
+    dice = Dice(tokens + experts)
+    ids = dice.indices(torch.randint(-1, experts, (tokens, 5)))
+    x, weights, bias = (torch.randn(shape).to(dice.dtype) for shape in [(tokens, 16), (tokens, 5), (experts, 16)])
+    assert torch.equal(*(each.moe_permute(x, ids, experts, **limit)[1] for each in (ops, definitions)))
+
+    def round_trip(by):
+        def run(x, weights, bias):
+            rows, row_of, *_ = by.moe_permute(x, ids, experts, **limit)
+            return by.moe_unpermute(rows.flatten(0, -2), row_of, weights=weights, bias=bias, expert_ids=ids, skip1=x)
+
+        return run
+
+    arguments = {"x": x, "weights": weights, "bias": bias}
+    assert_follows(round_trip(ops), round_trip(definitions), arguments, [*arguments], thread_counts=())
+
+
+@on_both()
+def test_expert_ends():
+    ids = torch.randint(2, 300, (1000,), generator=torch.Generator().manual_seed(0)).sort().values
+    assert torch.equal(ops.expert_ends(ids.int(), 310), ids.bincount(minlength=310).cumsum(0))
+    assert ops.expert_ends(ids[:0], 2).tolist() == [0, 0]
+    with pytest.raises(ValueError, match="sorted_ids must not decrease"):
+        ops.expert_ends(ids.flip(0), 310)
+
+
+def draw_mixture(seed):
+    """Tokens with some unrouted pairs, and experts laid out as `torch.nn.Linear` has them."""
+    dtype = Dice(seed).dtype
+    shapes = {"x": (20, 24), "weights": (20, 2), "w1": (4, 32, 24), "w2": (4, 24, 16)}
+    arguments = {name: (torch.randn(shape) / 3).to(dtype) for name, shape in shapes.items()}
+    return arguments | {"w1": arguments["w1"].mT, "w2": arguments["w2"].mT, "expert_ids": torch.randint(-1, 4, (20, 2))}
+
+
+def mixture_by_definition(x, expert_ids, weights, w1, w2):
+    shares = [(weights * (expert_ids == e)).sum(1, keepdim=True) for e in range(len(w1))]
+    return sum(share * definitions.ffn(x, w1[e], w2[e], activation="swiglu") for e, share in enumerate(shares))
+
+
+@on_both("seed", range(3))
+def test_a_mixture_with_unrouted_pairs(seed):
+    def mixture(**arguments):
+        return mix_experts(**arguments, activation="swiglu", trusted=True)
+
+    assert_follows(mixture, mixture_by_definition, draw_mixture(seed), ["x", "weights", "w1", "w2"], thread_counts=())
+
+
+@needs_stand_in
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_cuda_layer_trains_with_no_wait_for_the_gpu(device):
+    layer, tally = nn.MoE(16, 8, 4, dtype=torch.bfloat16), Tally.live()
+    tally.bytes_to_host = 0
+    layer(torch.randn(9, 16, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
+    assert tally.bytes_to_host == 0
+    assert layer.up.grad.any()
+
+
+@needs_real_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cuda_layer_has_the_cpus_gradients(dtype):
+    torch.manual_seed(0)
+    on_cpu, x = nn.MoE(256, 192, 8, dtype=dtype), torch.randn(2, 300, 256).to(dtype)
+
+    def results(layer, x):
+        y, loss = layer(x.requires_grad_(), return_loss=True)
+        return [y, *torch.autograd.grad(y.float().square().sum() + loss, [x, *layer.parameters()])]
+
+    for found, expected in zip(results(copy.deepcopy(on_cpu).cuda(), x.cuda()), results(on_cpu, x), strict=True):
+        assert error(found.cpu(), expected) <= (1e-5 if dtype == torch.float32 else 2**-7) * expected.float().norm()
+
+
+@needs_real_gpu
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_cuda_indices_from_permute_are_trusted_until_they_change(mode):
+    arguments = draw_mixture(1)
+    arguments["expert_ids"].abs_()
+    x, weights, w1, w2, ids = (each.cuda() for each in arguments.values())
+    with mode():
+        routed = ops.moe_permute(x, ids, 4)
+        # A graph could not capture a wait.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            rows = ops.ffn(routed.rows, w1, w2, activation="swiglu", counts=routed.counts)
+            y = ops.moe_unpermute(rows, routed.row_of, weights=weights)
+        graph.replay()
+        torch.testing.assert_close(y.cpu(), mixture_by_definition(**arguments), atol=2**-8, rtol=2**-6)
+
+        with pytest.raises(ValueError, match="row_of must be from -1 to 29"):
+            ops.moe_unpermute(rows[:30], routed.row_of)
+        with pytest.raises(ValueError, match="counts must add up to at most 40"):
+            ops.grouped_matmul(routed.rows, w1, routed.counts.add_(1))
+        with pytest.raises(ValueError, match="expert_ids must be from -1 to 2, got 3"):
+            ops.moe_permute(x, ids, 3)
+        routed = ops.moe_permute(x, ids - 1, 4)
+        with pytest.raises(ValueError, match="the groups must cover all 40 rows"):
+            ops.ffn(routed.rows, w1, w2, activation="swiglu", counts=routed.counts)
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -85,7 +187,7 @@ def test_unpermute(seed):
 
 
 @pytest.mark.filterwarnings("ignore:sinkhorn did not converge")
-@pytest.mark.parametrize("seed", range(18))
+@on_both("seed", range(18), sample=4)
 def test_sinkhorn_through_a_fixed_number_of_steps(seed):
     dice = Dice(seed)
     arguments = {
@@ -96,6 +198,8 @@ def test_sinkhorn_through_a_fixed_number_of_steps(seed):
     assert_follows(ops.sinkhorn, definitions.sinkhorn, arguments, ["cost"])
 
 
+@pytest.mark.filterwarnings("error")
+@on_both()
 def test_sinkhorn_stops_in_balance_or_warns():
     torch.manual_seed(0)
     cost = 3 * torch.randn(5000, 16) + 1000

@@ -7,11 +7,10 @@
 #include "plait/backend/cpu/kernels/kernels.h"
 #include "plait/backend/cpu/kernels/sampling/score_scans.h"
 #include "plait/backend/cpu/kernels/strided_row.h"
+#include "plait/backend/sinkhorn_rules.h"
 
 namespace plait::cpu::PLAIT_ISA {
 namespace {
-
-constexpr float kEpsilon = 1e-8F;
 
 /// Rows are padded with zeros to whole vectors.
 using PaddedRow = std::vector<float>;
@@ -45,9 +44,7 @@ struct SinkhornIteration {
   }
 
   const float* row(int64_t i) const { return &kernel[i * width]; }
-  float u(int64_t i, const PaddedRow& v) const {
-    return 1 / (static_cast<float>(rows) * (inner(row(i), v) + kEpsilon));
-  }
+  float u(int64_t i, const PaddedRow& v) const { return sinkhorn_factor(inner(row(i), v), rows); }
 
   void step() {
     // f32 sums of many rows are too noisy for the change to settle, so they are gathered in double.
@@ -61,7 +58,7 @@ struct SinkhornIteration {
     }
     change = 0;
     for (int64_t j = 0; j < columns; ++j) {
-      v[j] = static_cast<float>(1 / (static_cast<double>(columns) * (totals[j] + kEpsilon)));
+      v[j] = static_cast<float>(sinkhorn_factor(totals[j], columns));
       change += std::abs(v[j] - history.back()[j]) / static_cast<float>(columns);
     }
     history.push_back(std::move(v));
@@ -110,15 +107,13 @@ void sinkhorn_backward(const ops::Sinkhorn& call, const TensorView& dout, const 
   // Through v = 1 / (C·(uᵀA + ε)) and u = 1 / (R·(A·v + ε)), last step first.
   for (size_t step = history.size() - 1; step > 0; --step) {
     PaddedRow dcolumns(width);
-    for (int64_t j = 0; j < width; ++j) {
-      dcolumns[j] =
-          -std::exchange(dv[j], 0.0F) * static_cast<float>(iteration.columns) * history[step][j] * history[step][j];
-    }
+    for (int64_t j = 0; j < width; ++j)
+      dcolumns[j] = sinkhorn_sum_gradient(std::exchange(dv[j], 0.0F), history[step][j], iteration.columns);
     const PaddedRow& earlier = history[step - 1];
     for (int64_t i = 0; i < iteration.rows; ++i) {
       const float u = iteration.u(i, earlier);
-      const float drow = -(std::exchange(du[i], 0.0F) + inner(iteration.row(i), dcolumns)) *
-                         static_cast<float>(iteration.rows) * u * u;
+      const float drow =
+          sinkhorn_sum_gradient(std::exchange(du[i], 0.0F) + inner(iteration.row(i), dcolumns), u, iteration.rows);
       add_scaled(&dkernel[i * width], dcolumns.data(), u, width);
       add_scaled(&dkernel[i * width], earlier.data(), drow, width);
       add_scaled(dv.data(), iteration.row(i), drow, width);

@@ -1,131 +1,158 @@
 // Sending tokens to experts and back.
 
-#include <cmath>
-
-#include "plait/backend/cuda/kernels/kernels.h"
+#include "plait/backend/cuda/kernels/moe/counting_sort.h"
 #include "plait/backend/cuda/kernels/moe/kernels.h"
-#include "plait/backend/cuda/kernels/sampling/ranking.h"
-#include "plait/backend/cuda/kernels/views.h"
+#include "plait/backend/cuda/kernels/moe/row_pieces.h"
 
 namespace plait::cuda {
 namespace {
 
-/// A block for each token.
-struct RouteKernel {
-  static constexpr int kThreads = 64;
-
-  PLAIT_DEVICE void operator()() const {
-    const int64_t token = block_index();
-    const float* scores = &logits(token).as<float>();
-    Ranked best;
-    float peak = 0;
-    float mass = 0;
-    for (int64_t k = 0; k < chosen; ++k) {
-      best = next_best<kThreads>(experts, best, [&](int64_t e) { return Ranked::of(scores[e], e); });
-      if (k == 0) peak = best.score();
-      const float weight = expf(best.score() - peak);
-      mass += weight;
-      if (k % kThreads != thread_index()) continue;
-      const bool is_kept = kept.begin <= best.item() && best.item() < kept.end;
-      expert_ids(token, k).set_index(is_kept ? best.item() - kept.begin : -1);
-      weights(token, k).set(weight);
-    }
-    if (!renormalise)
-      mass = ThreadBlock<kThreads>::sum<float>(experts, [&](int64_t e) { return expf(scores[e] - peak); });
-    for (int64_t k = thread_index(); k < chosen; k += kThreads) weights(token, k).set(weights(token, k) / mass);
+/// Copies a piece of a row's token, or zeros if it has none.
+template <class Piece>
+struct CopyRoutedToken {
+  PLAIT_DEVICE void operator()(int64_t row, int64_t column) const {
+    const int token = token_of[row];
+    Piece::store(rows(row, column), token < 0 ? typename Piece::Floats{} : Piece::load(x(token, column)));
   }
 
-  View logits;
-  View expert_ids;
-  View weights;
-  int64_t experts;
-  int64_t chosen;
-  Interval kept;
-  bool renormalise;
+  View x;
+  FlatView rows;
+  int* token_of;
 };
 
-/// A counting sort. Each expert has a block, which scans all pairs (token, k) for those of that expert. One more block
-/// handles the unrouted pairs, and the rows that are left over.
+/// Each expert has a block. One more has the unrouted pairs, and the rows that are left over.
+template <class Piece>
 struct AssignRowsKernel {
   static constexpr int kThreads = 256;
 
   PLAIT_DEVICE void operator()() const {
-    using Threads = ThreadBlock<kThreads>;
-    const int64_t expert = block_index();
+    const int expert = block_index();
     const bool unrouted = expert == experts;
-    const auto id_of = [&](int64_t pair) { return expert_ids(pair / top_k, pair % top_k).index(); };
-    const auto is_earlier = [&](int64_t pair) { return int{0 <= id_of(pair) && id_of(pair) < expert}; };
-    const int64_t first = capacity >= 0 ? expert * capacity : Threads::sum<int64_t>(pairs, is_earlier);
-    const int64_t room = unrouted ? 0 : capacity >= 0 ? capacity : std::max<int64_t>(rows - first, 0);
-    const int64_t found = Threads::scan(
-        pairs, [&](int64_t pair) { return int64_t{id_of(pair) == (unrouted ? -1 : expert)}; },
-        [&](int64_t pair, int64_t is_own, int64_t before) {
-          if (is_own == 0) return;
-          row_of(pair / top_k, pair % top_k).set_index(before < room ? first + before : -1);
-          if (before < room) token_of[first + before] = pair / top_k;
-        });
-    const int64_t kept = std::min(found, room);
-    const int64_t end = unrouted ? rows : first + std::max<int64_t>(capacity, 0);
-    for (int64_t spare = first + kept + thread_index(); spare < end; spare += kThreads) token_of[spare] = -1;
-    if (unrouted || thread_index() > 0) return;
-    counts(expert).set_index(kept);
-    if (offered) offered(expert).set_index(found);
+    const auto own_rows = [&](KeyRun run) {
+      const int64_t first = capacity >= 0 ? expert * capacity : std::min<int64_t>(run.first, rows);
+      const int64_t room = unrouted ? 0 : capacity >= 0 ? capacity : rows - first;
+      return Interval{first, first + std::min<int64_t>(run.size, room)};
+    };
+    const auto key_of = [&](int pair) {
+      const int64_t id = index_below(expert_ids[pair].index(), experts);
+      return id < 0 ? experts : static_cast<int>(id);
+    };
+    const KeyRun found = place_own_items<kThreads>(expert_ids.count(), key_of, [&](int pair, KeyRun run, int earlier) {
+      const Interval own = own_rows(run);
+      row_of[pair].set_index(earlier < own.size() ? own.begin + earlier : -1);
+      if (earlier < own.size()) copy.token_of[own.begin + earlier] = expert_ids.token_of(pair);
+    });
+    const Interval kept = own_rows(found);
+    const int64_t end = unrouted ? rows : capacity >= 0 ? kept.begin + capacity : kept.end;
+    for (int64_t spare = kept.end + thread_index(); spare < end; spare += kThreads) copy.token_of[spare] = -1;
+    if (!unrouted && thread_index() == 0) {
+      counts(expert).set_index(kept.size());
+      if (offered) offered(expert).set_index(found.size);
+    }
+    if (copied_width == 0) return;
+    sync_block();
+    for (int64_t row = kept.begin; row < end; ++row) {
+      for (int64_t i = thread_index() * Piece::kSize; i < copied_width; i += kThreads * Piece::kSize) copy(row, i);
+    }
   }
 
-  View expert_ids;
-  View row_of;
+  PairIndices expert_ids;
+  PairIndices row_of;
   View counts;
   View offered;
-  int64_t* token_of;  // By row.
-  int64_t experts;
-  int64_t pairs;
-  int64_t top_k;
+  CopyRoutedToken<Piece> copy;
+  int experts;
   int64_t rows;
-  int64_t capacity;  // -1 for none.
+  int64_t capacity;      // -1 for none.
+  int64_t copied_width;  // 0 if another kernel copies the tokens.
+};
+
+template <class Piece>
+struct UnpermutePiece {
+  /// This many rows are on their way at once.
+  static constexpr int kTogether = Piece::kSize > 1 ? 4 : 1;
+
+  PLAIT_DEVICE float weight_of(int64_t token, int64_t k) const { return weights ? weights(token, k) : 1.0F; }
+
+  PLAIT_DEVICE void add_rows(typename Piece::Floats& sums, const View& table, int64_t height, const View& indices,
+                             int64_t token, int64_t column) const {
+    PLAIT_NO_UNROLL
+    for (int64_t first = 0; first < top_k; first += kTogether) {
+      std::array<int64_t, kTogether> found;
+      std::array<float, kTogether> factors;
+      std::array<typename Piece::Fetched, kTogether> fetched{};
+      PLAIT_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        const int64_t k = std::min(first + i, top_k - 1);
+        found[i] = index_below(indices(token, k).index(), first + i < top_k ? height : 0);
+        factors[i] = weight_of(token, k);
+      }
+      PLAIT_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        if (found[i] >= 0) fetched[i] = Piece::fetch(table(found[i], column));
+      }
+      PLAIT_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        if (found[i] >= 0) add_weighted(sums, factors[i], Piece::widen(fetched[i], table.dtype));
+      }
+    }
+  }
+
+  PLAIT_DEVICE void operator()(int64_t token, int64_t column) const {
+    typename Piece::Floats sums{};
+    if (skip1) sums = Piece::load(skip1(token, column));
+    if (skip2) add_weighted(sums, 1, Piece::load(skip2(token, column)));
+    add_rows(sums, rows, row_count, row_of, token, column);
+    if (bias) add_rows(sums, bias, experts, expert_ids, token, column);
+    Piece::store(out(token, column), sums);
+  }
+
+  View rows;
+  View row_of;
+  View weights;
+  View bias;
+  View expert_ids;
+  View skip1;
+  View skip2;
+  View out;
+  int64_t row_count;
+  int64_t experts;
+  int64_t top_k;
 };
 
 }  // namespace
 
-void route(const RouteArgs& args) {
-  const int64_t experts = args.logits.width();
-  launch(args.logits.shape[0], RouteKernel{args.logits, args.expert_ids, args.weights, experts, args.expert_ids.width(),
-                                           args.kept.value_or(Interval{0, experts}), args.renormalise});
-}
-
 void moe_permute(const ops::MoePermute& call) {
+  // Up to this many rows take less time to copy than another kernel takes to start.
+  constexpr int64_t kFewRows = 32;
   const int64_t experts = call.counts.shape[0];
   const int64_t capacity = call.rows.rank == 3 ? call.rows.shape[1] : -1;
-  const int64_t count = capacity >= 0 ? experts * capacity : call.rows.shape[0];
-  auto* token_of = scratch<int64_t>(ScratchArea::first, count);
-  launch(experts + 1, AssignRowsKernel{call.expert_ids, call.row_of, call.counts, call.offered, token_of, experts,
-                                       call.expert_ids.size(), call.expert_ids.width(), count, capacity});
-  const View x(call.x);
-  const FlatView rows(call.rows);
-  for_elements(call.rows, [=] PLAIT_LAMBDA(int64_t row, int64_t i) {
-    rows(row, i).set(token_of[row] < 0 ? 0.0F : x(token_of[row], i));
+  const int64_t rows = capacity >= 0 ? experts * capacity : call.rows.shape[0];
+  const int64_t width = call.x.width();
+  visit_row_piece({call.x, call.rows}, [&]<class Piece>(Piece) {
+    const CopyRoutedToken<Piece> copy{call.x, call.rows, scratch<int>(ScratchArea::first, rows)};
+    launch(experts + 1,
+           AssignRowsKernel<Piece>{PairIndices(call.expert_ids), PairIndices(call.row_of), call.counts, call.offered,
+                                   copy, static_cast<int>(experts), rows, capacity, rows <= kFewRows ? width : 0});
+    if (rows > kFewRows) for_pieces<Piece>(rows, width, copy);
   });
 }
 
 void moe_unpermute(const ops::MoeUnpermute& call) {
-  const View rows(call.rows);
-  const View row_of(call.row_of);
-  const View weights(call.weights);
-  const View bias(call.bias);
-  const View expert_ids(call.expert_ids);
-  const View skip1(call.skip1);
-  const View skip2(call.skip2);
-  const View out(call.out);
-  const int64_t top_k = call.row_of.width();
-  for_elements(call.out, [=] PLAIT_LAMBDA(int64_t token, int64_t i) {
-    float sum = (skip1 ? skip1(token, i) : 0.0F) + (skip2 ? skip2(token, i) : 0.0F);
-    for (int64_t k = 0; k < top_k; ++k) {
-      const int64_t row = row_of(token, k).index();
-      const int64_t expert = bias ? expert_ids(token, k).index() : -1;
-      const float weight = weights ? weights(token, k) : 1.0F;
-      if (row >= 0) sum += weight * rows(row, i);
-      if (expert >= 0) sum += weight * bias(expert, i);
-    }
-    out(token, i).set(sum);
+  visit_row_piece({call.rows, call.bias, call.skip1, call.skip2, call.out}, [&]<class Piece>(Piece) {
+    for_pieces<Piece>(
+        call.out.shape[0], call.out.width(),
+        UnpermutePiece<Piece>{call.rows, call.row_of, call.weights, call.bias, call.expert_ids, call.skip1, call.skip2,
+                              call.out, call.rows.shape[0], call.bias.shape[0], call.row_of.width()});
+  });
+}
+
+void expert_ends(const TensorView& sorted_ids, const TensorView& ends) {
+  const View ids(sorted_ids);
+  const View out(ends);
+  const int64_t count = sorted_ids.size();
+  for_elements(ends, [=] PLAIT_LAMBDA(int64_t, int64_t expert) {
+    out(expert).set_index(count_up_to(expert, count, [&](int64_t i) { return ids(i).index(); }));
   });
 }
 

@@ -1,0 +1,347 @@
+// A block computes a tile of one group's result on tensor cores, in steps of 64 inputs. The operands of later steps
+// travel to shared memory while it multiplies. Experts have few rows, so that reading their weights takes most of the
+// time: a tile is tall enough for most groups, and skips the rows that a group lacks.
+
+#include "plait/backend/cuda/kernels/moe/tiled_product.h"
+
+#include <cstdlib>
+
+#include "plait/backend/cuda/kernels/matmul/epilogue.h"
+#include "plait/backend/cuda/kernels/moe/row_pieces.h"
+
+namespace plait::cuda {
+namespace {
+
+/// Operands lie in shared memory in lines of this many elements, along their contiguous axis.
+constexpr int kLineSize = 64;
+constexpr int kLineVectors = kLineSize / kVectorSize;
+/// The side of the squares that a warp loads from there.
+constexpr int kFragmentSide = 16;
+/// A tile has two halves of `kLineSize` columns. If it is gated, the second has the same columns of `up`.
+constexpr int kProductColumns = 2 * kLineSize;
+
+/// Vector v of line i is in place v ^ i % 8, so that the same vectors of eight lines are in different banks.
+using OperandLine = std::array<Quad, kLineVectors>;
+
+/// Some rows of x, or columns of w, with all their inputs. Unless it is transposed, the inputs are contiguous.
+template <bool kTransposed>
+struct OperandStrip {
+  /// Starts to copy one step. Inputs past the end read as zero.
+  template <int kLines, int kThreads>
+  PLAIT_DEVICE void start_copies(OperandLine* lines, int input) const {
+    const int line = thread_index() / kLineVectors;
+    const int vector = thread_index() % kLineVectors;
+    const uint16_t* from = first + line * stride + vector * kVectorSize + (kTransposed ? input * stride : input);
+    const int live_lines = kTransposed ? inputs - input : extent;
+    const bool is_live = vector * kVectorSize < (kTransposed ? extent : inputs - input);
+    PLAIT_UNROLL
+    for (int i = 0; i < kLines; i += kThreads / kLineVectors) {
+      if (kTransposed || i < extent)
+        start_copy(&lines[i + line][vector ^ line % 8], from + i * stride, is_live && i + line < live_lines);
+    }
+  }
+
+  /// The fragment that starts at row or column `outer`: for x, `multiply_add`'s a, and for w, two of its b.
+  template <bool kIsX>
+  static PLAIT_DEVICE Quad fragment(const OperandLine* lines, int outer, int input) {
+    const int lane = thread_index() % kWarp;
+    outer += 8 * (kIsX ? lane / 8 % 2 : lane / 16);
+    input += 8 * (kIsX ? lane / 16 : lane / 8 % 2);
+    const int line = (kTransposed ? outer / kLineSize * kLineSize + input : outer) + lane % 8;
+    const int vector = (kTransposed ? outer % kLineSize : input) / kVectorSize;
+    return load_matrices<kTransposed>(&lines[line][vector ^ lane % 8]);
+  }
+
+  const uint16_t* first;
+  int64_t stride;  // From line to line.
+  int extent;
+  int inputs;
+};
+
+/// A 16-bit operand, as [group, row of x or column of w, input].
+struct ProductOperand {
+  explicit ProductOperand(const TensorView& tensor)
+      : data(static_cast<const uint16_t*>(tensor.data)),
+        strides{tensor.strides[0], tensor.strides[1], tensor.strides[2]} {}
+
+  template <bool kTransposed>
+  PLAIT_DEVICE OperandStrip<kTransposed> strip(int group, int first, int extent, int first_input, int inputs) const {
+    return {data + group * strides[0] + first * strides[1] + first_input * strides[2], strides[kTransposed ? 2 : 1],
+            extent, inputs};
+  }
+
+  const uint16_t* data;
+  std::array<int64_t, 3> strides;
+};
+
+struct ProductTile {
+  int group;
+  int first_row;
+  int rows;
+  int first_column;
+  int columns;
+  int first_input;
+  int inputs;
+};
+
+/// Padded, so that the lanes of a warp write to different banks.
+using ProductSums = std::array<float, kProductColumns + 8>;
+
+/// All that does not depend on the shape of a tile or on the layouts.
+struct TiledProblem {
+  explicit TiledProblem(const TiledProduct& p)
+      : x(p.x.with_axis(0)),
+        w(by_column(p.w)),
+        up(by_column(p.up ? p.up : p.w)),
+        bias(p.bias),
+        up_bias(p.up_bias),
+        out(p.groups_inputs() ? p.out : p.out.with_axis(0)),
+        groups(p.groups),
+        rows(static_cast<int>(p.x.shape[0])),
+        inputs(static_cast<int>(p.x.width())),
+        outputs(static_cast<int>(p.out.width())),
+        tile_columns(p.up ? kLineSize : kProductColumns),
+        tiles_across(static_cast<int>(ceil_div(outputs, tile_columns))),
+        scale(p.scale),
+        activation(p.activation),
+        gated(p.up),
+        has_epilogue(p.bias || gated || activation != Activation::none || scale != 1),
+        stores_vectors(has_vector_rows(p.out)),
+        ahead(std::getenv("X_AHEAD") ? std::atoi(std::getenv("X_AHEAD")) : 0) {}
+
+  static TensorView by_column(const TensorView& w) { return (w.rank == 3 ? w : w.with_axis(0)).transposed(1, 2); }
+
+  template <int kThreads>
+  PLAIT_DEVICE void apply_epilogue(ProductSums* sums, const ProductTile& tile) const {
+    const int column = thread_index() % tile_columns;
+    if (column >= tile.columns) return;
+    const int step = kThreads / tile_columns;
+    PLAIT_NO_UNROLL
+    for (int row = thread_index() / tile_columns; row < tile.rows; row += step) {
+      const auto biased = [&](float sum, const View& added) {
+        return scale * (added ? sum + added(tile.group, tile.first_row + row, tile.first_column + column) : sum);
+      };
+      const float y = activate(activation, biased(sums[row][column], bias));
+      sums[row][column] = gated ? y * biased(sums[row][kLineSize + column], up_bias) : y;
+    }
+  }
+
+  template <class Piece, int kThreads>
+  PLAIT_DEVICE void store(const ProductSums* sums, const ProductTile& tile) const {
+    const int across = tile_columns / Piece::kSize;
+    const int column = thread_index() % across * Piece::kSize;
+    if (column >= tile.columns) return;
+    const int step = kThreads / across;
+    PLAIT_NO_UNROLL
+    for (int row = thread_index() / across; row < tile.rows; row += step) {
+      Piece::store(out(tile.group, tile.first_row + row, tile.first_column + column),
+                   Piece::load({const_cast<float*>(sums[row].data()), column, DType::f32}));
+    }
+  }
+
+  ProductOperand x;
+  ProductOperand w;
+  ProductOperand up;
+  View bias;
+  View up_bias;
+  View out;  // [group, row, column]
+  GroupList groups;
+  int rows;
+  int inputs;
+  int outputs;
+  int tile_columns;
+  int tiles_across;
+  float scale;
+  Activation activation;
+  bool gated;
+  bool has_epilogue;
+  bool stores_vectors;
+  int ahead;
+};
+
+/// The warps form a grid. Those in one of its columns take the tile's fragments of rows in turns, and so share the work
+/// of a short group evenly.
+template <int kRowsOfTile, int kWarpsDownTile, int kWarpsAcrossTile, int kStepsInMemory, int kBlocks>
+struct ProductShape {
+  static constexpr int kRows = kRowsOfTile;
+  static constexpr int kWarpsDown = kWarpsDownTile;
+  static constexpr int kWarpsAcross = kWarpsAcrossTile;
+  static constexpr int kStages = kStepsInMemory;
+  static constexpr int kResidentBlocks = kBlocks;
+};
+
+using ShortTile = ProductShape<64, 1, 4, 3, 3>;
+using TallTile = ProductShape<160, 2, 2, 2, 2>;
+using SquareTile = ProductShape<128, 2, 2, 2, 2>;
+
+/// x is transposed if, and only if, the groups are of inputs.
+template <class T, class Shape, bool kTransposedX, bool kTransposedW>
+struct TiledProductKernel : TiledProblem {
+  static constexpr int kThreads = Shape::kWarpsDown * Shape::kWarpsAcross * kWarp;
+  static constexpr int kResidentBlocks = Shape::kResidentBlocks;
+  static constexpr int kRows = Shape::kRows;
+  static constexpr int kStages = Shape::kStages;
+  // A warp's fragments.
+  static constexpr int kDown = kRows / kFragmentSide / Shape::kWarpsDown;
+  static constexpr int kAcross = kProductColumns / kFragmentSide / Shape::kWarpsAcross;
+  using WarpSums = std::array<std::array<std::array<float, 4>, 2 * kAcross>, kDown>;
+
+  struct Stage {
+    std::array<OperandLine, kRows> x;
+    std::array<OperandLine, kProductColumns> w;
+  };
+
+  struct SharedMemory {
+    union {
+      std::array<Stage, kStages> stages;
+      std::array<ProductSums, kRows> sums;
+    };
+    GroupList::Group group;
+  };
+
+  /// With groups of rows this is an upper bound, since each group, and what follows them, may end in a short band.
+  void launch_all() const {
+    const int64_t bands = ceil_div(rows, kRows);
+    launch(tiles_across * (kTransposedX ? bands * groups.count : std::min<int64_t>(bands + groups.count, rows)), *this);
+  }
+
+  /// Tiles that have the same weights are neighbours, and so find them in the cache.
+  PLAIT_DEVICE ProductTile find_tile(SharedMemory& shared) const {
+    const auto bands_of = [&](int size) { return ((kTransposedX ? rows : size) + kRows - 1) / kRows; };
+    const GroupList::Group group = groups.with_band<kThreads>(shared.group, block_index() / tiles_across, bands_of);
+    const int index = block_index() - group.first_band * tiles_across;
+    if (index >= group.bands * tiles_across) return {};
+    const int row = index % group.bands * kRows;
+    const int column = index / group.bands * tile_columns;
+    const int columns = std::min(outputs - column, tile_columns);
+    if (kTransposedX)
+      return {group.index, row, std::min(rows - row, int{kRows}), column, columns, group.first_row, group.rows};
+    const int height = std::min(group.rows - row, int{kRows});
+    return {group.index, group.first_row + row, height, column, columns, 0, group.index < groups.count ? inputs : 0};
+  }
+
+  static PLAIT_DEVICE int row_of_fragment(int down) {
+    return (down * Shape::kWarpsDown + thread_index() / kWarp / Shape::kWarpsAcross) * kFragmentSide;
+  }
+  static PLAIT_DEVICE int column_of_fragment(int across) {
+    return (thread_index() / kWarp % Shape::kWarpsAcross * kAcross + across) * kFragmentSide;
+  }
+
+  static PLAIT_DEVICE void multiply_step(WarpSums& sums, const Stage& stage, int live_rows) {
+    PLAIT_UNROLL
+    for (int input = 0; input < kLineSize; input += kFragmentSide) {
+      std::array<Quad, kAcross> b;
+      std::array<Quad, kDown> a;
+      PLAIT_UNROLL
+      for (int j = 0; j < kAcross; ++j)
+        b[j] = OperandStrip<kTransposedW>::template fragment<false>(stage.w.data(), column_of_fragment(j), input);
+      PLAIT_UNROLL
+      for (int i = 0; i < kDown; ++i)
+        a[i] = OperandStrip<kTransposedX>::template fragment<true>(stage.x.data(), row_of_fragment(i), input);
+      PLAIT_UNROLL
+      for (int i = 0; i < kDown; ++i) {
+        if (row_of_fragment(i) >= live_rows) break;
+        PLAIT_UNROLL
+        for (int j = 0; j < 2 * kAcross; ++j)
+          multiply_add<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  PLAIT_DEVICE WarpSums multiply(SharedMemory& shared, const ProductTile& tile) const {
+    const auto of_x = [&](int skipped) {
+      return x.strip<kTransposedX>(0, tile.first_row + skipped, tile.rows - skipped, tile.first_input, tile.inputs);
+    };
+    const auto of_w = [&](const ProductOperand& matrix, int skipped) {
+      return matrix.strip<kTransposedW>(tile.group, tile.first_column + skipped, tile.columns - skipped,
+                                        tile.first_input, tile.inputs);
+    };
+    const auto left = of_w(w, 0);
+    const auto right = of_w(up, gated ? 0 : kLineSize);
+    const int steps = (tile.inputs + kLineSize - 1) / kLineSize;
+    WarpSums sums{};
+    PLAIT_NO_UNROLL
+    for (int step = 1 - kStages; step < steps; ++step) {
+      // After the barrier, this step has arrived, and the stage of the one before is free.
+      await_copy_groups_but<kStages - 2>();
+      sync_block();
+      if (const int later = step + kStages - 1; later < steps) {
+        Stage& stage = shared.stages[later % kStages];
+        left.template start_copies<kLineSize, kThreads>(&stage.w[0], later * kLineSize);
+        right.template start_copies<kLineSize, kThreads>(&stage.w[kLineSize], later * kLineSize);
+        constexpr int kLines = kTransposedX ? kLineSize : kRows;
+        PLAIT_UNROLL
+        for (int row = 0; row < kRows; row += kLines)
+          of_x(row).template start_copies<kLines, kThreads>(&stage.x[row], later * kLineSize);
+        if (!kTransposedW && ahead > 0 && later % ahead == 0 && thread_index() < 128) {
+          const uint16_t* p = (thread_index() < 64 ? left.first : right.first) + thread_index() % 64 * left.stride;
+          for (int s = later + 2; s < later + 2 + ahead && s < steps; ++s) prefetch(p + s * kLineSize);
+        }
+      }
+      end_copy_group();
+      if (step >= 0) multiply_step(sums, shared.stages[step % kStages], tile.rows);
+    }
+    return sums;
+  }
+
+  PLAIT_DEVICE void operator()(SharedMemory& shared) const {
+    const ProductTile tile = find_tile(shared);
+    if (tile.rows <= 0) return;
+    const WarpSums sums = multiply(shared, tile);
+    sync_block();
+    const int g = thread_index() % kWarp / 4;
+    const int t = thread_index() % 4;
+    PLAIT_UNROLL
+    for (int i = 0; i < kDown; ++i) {
+      if (row_of_fragment(i) >= tile.rows) break;
+      PLAIT_UNROLL
+      for (int j = 0; j < 8 * kAcross; ++j) {
+        shared.sums[row_of_fragment(i) + g + j % 4 / 2 * 8][column_of_fragment(0) + j / 4 * 8 + 2 * t + j % 2] =
+            sums[i][j / 4][j % 4];
+      }
+    }
+    sync_block();
+    if (has_epilogue && tile.group < groups.count) {
+      apply_epilogue<kThreads>(shared.sums.data(), tile);
+      sync_block();
+    }
+    stores_vectors ? store<OneVector, kThreads>(shared.sums.data(), tile)
+                   : store<OneElement, kThreads>(shared.sums.data(), tile);
+  }
+};
+
+template <class T, class Shape>
+void launch_for_rows(const TiledProblem& problem, bool transposed_w) {
+  transposed_w ? TiledProductKernel<T, Shape, false, true>{problem}.launch_all()
+               : TiledProductKernel<T, Shape, false, false>{problem}.launch_all();
+}
+
+template <class T>
+void launch_tiles(const TiledProduct& product) {
+  const TiledProblem problem(product);
+  if (product.groups_inputs()) return TiledProductKernel<T, SquareTile, true, true>{problem}.launch_all();
+  const bool transposed_w = !has_vector_rows(product.w.transposed(1, 2));
+  if constexpr (std::is_same_v<T, Bf16>) {
+    switch (std::getenv("X_TILE") ? std::atoi(std::getenv("X_TILE")) : 0) {
+      case 1: return launch_for_rows<T, ShortTile>(problem, transposed_w);
+      case 2: return launch_for_rows<T, TallTile>(problem, transposed_w);
+      case 3: return TiledProductKernel<T, ProductShape<64, 1, 4, 2, 4>, false, false>{problem}.launch_all();
+      case 4: return TiledProductKernel<T, ProductShape<64, 1, 4, 4, 2>, false, false>{problem}.launch_all();
+      case 5: return TiledProductKernel<T, ProductShape<128, 2, 2, 3, 2>, false, false>{problem}.launch_all();
+      case 6: return TiledProductKernel<T, ProductShape<160, 2, 4, 2, 2>, false, false>{problem}.launch_all();
+      default: break;
+    }
+  }
+  problem.rows <= int64_t{ShortTile::kRows} * 3 / 4 * problem.groups.count
+      ? launch_for_rows<T, ShortTile>(problem, transposed_w)
+      : launch_for_rows<T, TallTile>(problem, transposed_w);
+}
+
+}  // namespace
+
+void tiled_product(const TiledProduct& product) {
+  if (product.out.size() == 0) return;
+  product.x.dtype == DType::bf16 ? launch_tiles<Bf16>(product) : launch_tiles<F16>(product);
+}
+
+}  // namespace plait::cuda
