@@ -205,7 +205,8 @@ TEST_P(AttentionTest, EqualsFloat64OnLongPrefillsAndOnDecodingAlone) {
   for (const DType dtype : supported(kCacheTypes)) {
     expect_float64(dtype, {2, 1, 64, 0}, {{70, 170}});
     expect_float64(dtype, {1, 1, 128, 100}, {{190, 260}});
-    for (const Shape shape : {Shape{2, 2, 64, 0}, Shape{4, 1, 128, 0}, Shape{2, 1, 136, 300, 0, true}})
+    for (const Shape shape : {Shape{2, 2, 64, 0}, Shape{4, 1, 128, 0}, Shape{2, 1, 136, 300, 0, true},
+                              Shape{11, 1, 24, 150, 20, false, 2, true, true}, Shape{20, 1, 8, 0}})
       expect_float64(dtype, shape, {{700, 701}, {2, 3}});
   }
 }

@@ -67,7 +67,8 @@ class MatmulTest : public KernelTest {
     Matrix rounded = x;
     for (int64_t i = 0; i < std::ssize(x.data); ++i) {
       const int64_t k = i % x.columns;
-      if (rounds_activations(dtype)) rounded.data[i] = static_cast<float>(round_to(dtype, x.data[i]));
+      if (is_float(dtype) && rounds_activations(dtype))
+        rounded.data[i] = static_cast<float>(round_to(dtype, x.data[i]));
       if (is_float(dtype)) continue;
       rounded.data[i] = out(i / x.columns, identity + k) / w(identity + k, k);
       activation_error += std::pow(rounded.data[i] - x.data[i], 2);
@@ -94,7 +95,7 @@ class MatmulTest : public KernelTest {
   std::vector<Buffer> memory_;
 };
 
-/// For quantized weights, and the promise of the same bits.
+/// For sums of integers, and the promise of the same bits.
 using CpuMatmulTest = MatmulTest;
 
 TEST_P(MatmulTest, FloatWeightsRoundToNearestEven) {
@@ -108,7 +109,7 @@ TEST_P(MatmulTest, FloatWeightsRoundToNearestEven) {
   }
 }
 
-TEST_P(CpuMatmulTest, QuantizedWeightsStayClose) {
+TEST_P(MatmulTest, QuantizedWeightsStayClose) {
   Matrix weights = gaussian(70, 330);
   // int4 has to beat the 0.086 of even levels with each block's extreme weight at -8, by a clear margin.
   for (const auto& [dtype, most] : {std::pair{DType::int8, 0.008}, std::pair{DType::int4, 0.078}}) {
@@ -119,7 +120,7 @@ TEST_P(CpuMatmulTest, QuantizedWeightsStayClose) {
   }
 }
 
-TEST_P(CpuMatmulTest, ALoudInputDoesNotDrownItsNeighbours) {
+TEST_P(MatmulTest, ALoudInputDoesNotDrownItsNeighbours) {
   Matrix weights = gaussian(64, 640);
   for (int64_t row = 0; row < 64; ++row) weights(row, 0) *= 30;
   const Matrix stored = unpack(pack(DType::int4, weights.view()));
@@ -132,7 +133,7 @@ TEST_P(MatmulTest, PacksTransposedSourcesAlike) {
   Matrix weights = gaussian(45, 67);
   Matrix transposed(67, 45);
   for (int64_t i = 0; i < std::ssize(weights.data); ++i) transposed(i % 67, i / 67) = weights.data[i];
-  for (const DType dtype : supported(kWeightTypes)) {
+  for (const DType dtype : kWeightTypes) {
     EXPECT_EQ(unpack(pack(dtype, transposed.view().transposed())).data, unpack(pack(dtype, weights.view())).data);
   }
 }
@@ -140,7 +141,7 @@ TEST_P(MatmulTest, PacksTransposedSourcesAlike) {
 TEST_P(MatmulTest, EqualsFloat64AroundTileEdges) {
   constexpr std::array kEdges{1, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 97, 290};
   const auto edge = [&] { return kEdges[uniform(0, kEdges.size() - 1)]; };
-  for (const DType dtype : supported(kWeightTypes)) {
+  for (const DType dtype : kWeightTypes) {
     for (const int rows : {1, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25}) {
       const int64_t inputs = edge();
       expect_float64_product(dtype, gaussian(rows, inputs), gaussian(edge(), inputs));
@@ -158,10 +159,16 @@ TEST_P(MatmulTest, EveryVariantEqualsFloat64) {
   }
 }
 
+TEST_P(MatmulTest, LargeMatricesEqualFloat64) {
+  // A GPU divides these rows into panels, and the second's inputs among blocks too.
+  expect_float64_product(DType::bf16, gaussian(7, 2500), gaussian(20, 2500));
+  if (on_gpu()) expect_float64_product(DType::f32, gaussian(3, 1100), gaussian(1000, 1100));
+}
+
 TEST_P(MatmulTest, EachGroupMeetsItsOwnWeights) {
   constexpr int64_t kInputs = 45;
   constexpr int64_t kOutputs = 70;
-  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+  for (const DType dtype : kWeightTypes) {
     for (const std::vector<int32_t>& counts : {std::vector{1, 0, 2, 0}, {0, 17, 9, 16}, {70, 0, 1, 33}}) {
       PackedMatrix first{.format = format_of(dtype), .outputs = kOutputs, .inputs = kInputs, .gated = counts[0] > 0};
       const int64_t spacing = round_up(backend().packed_bytes(first), 64);
@@ -233,7 +240,7 @@ TEST_P(MatmulTest, FusesBiasActivationGateAndResidual) {
   Matrix bias = gaussian(2, kOutputs);
   bias(0, 0) = 200;
   bias(0, 1) = -200;
-  for (const DType dtype : supported(kWeightTypes)) {
+  for (const DType dtype : kWeightTypes) {
     const Matrix gate_sums = multiply(x.view(), pack(dtype, gate.view()));
     const Matrix up_sums = multiply(x.view(), pack(dtype, up.view()));
     for (int variant = 0; variant < 12; ++variant) {
@@ -256,7 +263,7 @@ TEST_P(CpuMatmulTest, RowsHaveTheSameBitsHoweverTheyAreBlocked) {
   // Enough rows for several bands, long enough to be summed in several runs.
   Matrix x = gaussian(140, 7000);
   Matrix weights = gaussian(33, 7000);
-  for (const DType dtype : supported(kWeightTypes)) {
+  for (const DType dtype : kWeightTypes) {
     const PackedMatrix packed = pack(dtype, weights.view());
     const Matrix together = multiply(x.view(), packed, 3);
     for (int64_t first = 0, count = 1; first + count <= x.rows; first += 4 * count++) {
@@ -267,7 +274,7 @@ TEST_P(CpuMatmulTest, RowsHaveTheSameBitsHoweverTheyAreBlocked) {
 }
 
 TEST_P(MatmulTest, NanReachesOnlyItsOwnRowAndOutput) {
-  for (const DType dtype : supported(kWeightTypes)) {
+  for (const DType dtype : kWeightTypes) {
     Matrix x = gaussian(3, 50);
     Matrix weights = gaussian(5, 50);
     x(1, uniform(0, 49)) = weights(2, uniform(0, 49)) = NAN;
@@ -277,7 +284,7 @@ TEST_P(MatmulTest, NanReachesOnlyItsOwnRowAndOutput) {
 }
 
 TEST_P(MatmulTest, ZerosGiveZerosAndNoRowsGiveNothing) {
-  for (const DType dtype : supported(kWeightTypes)) {
+  for (const DType dtype : kWeightTypes) {
     const PackedMatrix zeros = pack(dtype, Matrix(4, 40).view());
     EXPECT_EQ(multiply(Matrix(2, 40).view(), zeros).data, std::vector<float>(8));
     EXPECT_EQ(unpack(zeros).data, std::vector<float>(160));

@@ -87,7 +87,10 @@ class QuantizedMatmulTest : public KernelTest {
 
   static Matrix product(const TensorView& x, const PackedMatrix& weights, int threads = 1) {
     Matrix out(x.shape[0], weights.outputs, NAN);
-    backend().run({threads}, [&] { backend().matmul({.x = x, .weights = weights, .out = out.view()}); });
+    // A GPU's variant 1 rounds no weight, however many rows there are.
+    const int variant = on_gpu() ? 1 : 0;
+    backend().run({threads},
+                  [&] { backend().matmul({.x = x, .weights = weights, .out = out.view(), .variant = variant}); });
     return out;
   }
 
@@ -179,11 +182,26 @@ TEST_P(QuantizedMatmulTest, RowsAreCloseAndHaveTheSameBitsHoweverTheyAreBlocked)
     const Sample sample = make_sample(format, 70, 700);
     const PackedMatrix matrix = pack(whole(sample));
     expect_product(x, sample, matrix, 0.002);
+    if (on_gpu()) continue;  // Only CPUs promise the same bits.
     const Matrix together = product(x.view(), matrix, 2);
     for (int64_t first = 0, count = 1; first + count <= x.rows; first += count++) {
       const Matrix few = product(x.view().slice(0, first, count), matrix);
       ASSERT_TRUE(std::equal(few.data.begin(), few.data.end(), &together.data[first * 70])) << count;
     }
+  }
+}
+
+TEST_P(QuantizedMatmulTest, ForManyRowsAGpuRoundsEachWeightToBf16) {
+  if (!on_gpu()) GTEST_SKIP() << "CPUs never do.";
+  Matrix identity(270, 270);
+  for (int64_t k = 0; k < identity.rows; ++k) identity(k, k) = 1;
+  for (const WeightFormat& format : stored_formats()) {
+    SCOPED_TRACE(format);
+    const Sample sample = make_sample(format, 19, 270);
+    Matrix out(270, 19, NAN);
+    backend().matmul({.x = identity.view(), .weights = pack(whole(sample)), .out = out.view()});
+    for (int64_t i = 0; i < std::ssize(out.data); ++i)
+      ASSERT_EQ(out(i % 270, i / 270), round_to(DType::bf16, sample.weights.data[i])) << i;
   }
 }
 
@@ -203,7 +221,7 @@ TEST_P(QuantizedMatmulTest, PartsAreJoinedGatedAndCutBetweenBlocks) {
   EXPECT_FALSE(stored.block_format());
 }
 
-PLAIT_ON_CPU_PATHS(QuantizedMatmulTest);
+PLAIT_ON_EVERY_PATH(QuantizedMatmulTest);
 
 }  // namespace
 }  // namespace plait::test

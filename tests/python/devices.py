@@ -40,12 +40,16 @@ def name_of(value):
     """A test's id."""
     if isinstance(value, dict):
         return ",".join(f"{key}={name_of(part)}" for key, part in value.items())
+    if type(value).__str__ is object.__str__ and type(value).__repr__ is object.__repr__:
+        return type(value).__name__  # Its address would differ between workers.
     return "absent" if value is ... else str(value)
 
 
 def move_to_gpu(monkeypatch):
     """Have generators and operators use the GPU, though tests keep their tensors on the CPU."""
-    monkeypatch.setattr(plait, "Generator", functools.partial(plait.Generator, device="cuda"))
+    # By default each generator may take half of a real GPU, and tests run side by side.
+    memory = {"kv_memory": "256MiB"} if REAL_GPU else {}
+    monkeypatch.setattr(plait, "Generator", functools.partial(plait.Generator, device="cuda", **memory))
     for name, kernel in [*vars(_native.ops).items()]:
         if "stream_on" in (kernel.__doc__ or "") and name not in _ONLY_ON_CPU:
             monkeypatch.setattr(_native.ops, name, on_gpu(kernel))
@@ -77,11 +81,14 @@ def on_gpu(kernel, gpu_of=lambda name: None if name in _LEFT_ON_HOST else 0):
 
         calls = [*map(move_all, arguments)] if isinstance(arguments, list) else move_all(arguments)
         if REAL_GPU:
-            kernel(calls, to_dlpack, threads, stream_on)
+            result = kernel(calls, to_dlpack, threads, stream_on)
         else:
-            kernel(calls, lambda x: _relabel(to_dlpack(x), gpus.get(id(x))), threads, lambda gpu: CALLERS_STREAM + gpu)
+            result = kernel(
+                calls, lambda x: _relabel(to_dlpack(x), gpus.get(id(x))), threads, lambda gpu: CALLERS_STREAM + gpu
+            )
         for host, copy in copies.values():
             host.copy_(copy)
+        return result
 
     return run
 

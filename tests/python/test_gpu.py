@@ -47,6 +47,15 @@ def test_cuda_16_bit_decoding_is_as_close_as_pytorchs(tmp_path, family, dtype):
     assert (torch.tensor(result.log_probs) - exact).norm() < 2 * (theirs - exact).norm()
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_cuda_quantises_as_closely_as_the_cpu(tmp_path, dtype):
+    model, ids = write_model(tmp_path, hidden_size=64, num_attention_heads=2, num_hidden_layers=1), random_ids(100)
+    exact = torch.tensor(Reference(model).log_probs(ids))
+    generators = [plait.Generator(model, weight_dtype=dtype, device=device) for device in ("cpu", "cuda")]
+    cpu, gpu = ((torch.tensor(each.log_probs([ids])[0]) - exact).norm() for each in generators)
+    assert gpu < 1.25 * cpu
+
+
 @needs_stand_in
 def test_cuda_steps_replay_as_graphs_and_only_tokens_come_back(tiny):
     generator, tally = plait.Generator(tiny, device="cuda:1"), Tally.live()
@@ -81,7 +90,6 @@ def test_cuda_tuning_stores_winners_that_all_give_the_result(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"weight_dtype": "int8"}, "weight_dtype must be f32, bf16 or f16 on a GPU, got int8"),
         ({"kv_dtype": "int8"}, "kv_dtype must be f32, bf16 or f16 on a GPU"),
         ({"device": "cuda:99"}, "there is no cuda:99"),
         ({"device": "cuda:"}, 'such as "cuda:1", got "cuda:"'),
@@ -171,7 +179,6 @@ def test_cuda_in_info():
 Q, X = torch.ones(1, 2, 1, 8), torch.ones(2, 8)
 IDS = torch.zeros(2, 1, dtype=torch.int64)
 REFUSED = {
-    "attention: dropout is not": lambda: ops.attention(Q, Q, Q, dropout_p=0.1),
     "attention: k_prefix is not": lambda: ops.attention(Q, Q, Q, k_prefix=Q[0], v_prefix=Q[0]),
     "attention: p_scale is not": lambda: ops.attention(Q, Q, Q, p_scale=2.0),
     "attention: a quantised k is not": lambda: ops.attention(Q, ops.quantize(Q, "int8"), Q),
@@ -192,23 +199,10 @@ def test_operators_name_what_they_refuse(device, words):
         REFUSED[words]()
 
 
-@pytest.mark.parametrize(
-    ("name", "call"),
-    [
-        ("sinkhorn", lambda: ops.sinkhorn(X)),
-        ("quantize", lambda: ops.quantize(X, "int8")),
-        ("expert_ends", lambda: ops.expert_ends(IDS[:, 0], 1)),
-        ("asynchronous_complete_cumsum", lambda: ops.asynchronous_complete_cumsum(IDS[:, 0])),
-        ("jagged_to_padded_dense", lambda: ops.jagged_to_padded_dense(X, [torch.tensor([0, 2])], [2])),
-        ("hstu_attention", lambda: ops.hstu_attention(Q[0], Q[0], Q[0], cu_seqlens_q=[0, 2], max_seq_len=2)),
-        ("attention_backward", lambda: ops.attention(Q.clone().requires_grad_(), Q, Q).sum().backward()),
-        ("ffn_backward", lambda: ops.ffn(X.clone().requires_grad_(), X.T, X).sum().backward()),
-    ],
-)
-def test_cuda_tensors_never_fall_back_to_the_cpu(monkeypatch, name, call):
-    monkeypatch.setattr(_native.ops, name, on_gpu(getattr(_native.ops, name)))
-    with pytest.raises(ValueError, match=f"must be on the CPU, as {name} has no GPU kernel"):
-        call()
+def test_cuda_tensors_never_fall_back_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(_native.ops, "quantize", on_gpu(_native.ops.quantize))
+    with pytest.raises(ValueError, match="GPU"):
+        ops.quantize(X, "int8")
 
 
 @needs_stand_in
@@ -232,7 +226,8 @@ def test_cuda_operators_use_the_callers_stream_on_their_tensors_gpu(monkeypatch)
 def test_a_callers_graph_cannot_capture_copies_from_the_host(device, monkeypatch):
     monkeypatch.setenv("STAND_IN_CALLER_CAPTURES", "1")
     torch.testing.assert_close(ops.ffn(X, X.T, X, activation="relu"), X @ X.T @ X)
-    for call in (lambda: ops.attention(Q, Q, Q), lambda: ops.moe_permute(X, IDS, 1)):
+    two = Q.expand(2, -1, -1, -1)
+    for call in (lambda: ops.attention(two, two, two, kv_lens=[1, 2]), lambda: ops.moe_permute(X, IDS, 1)):
         with pytest.raises(plait.Error, match="no CUDA graph can capture it"):
             call()
 

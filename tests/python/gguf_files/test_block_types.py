@@ -6,6 +6,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import plait
+from devices import on_both
 from gguf_files.writing import random_blocks, small_llama, write_gguf
 from plait import _native
 
@@ -57,19 +58,22 @@ def usual_blocks(type):
     return blocks[(sizes > 0.02) & (sizes < 0.2)]
 
 
-@pytest.mark.parametrize("type", QUANTISED, ids=lambda type: type.name)
-def test_a_model_keeps_its_blocks(tmp_path, type):
+@on_both("name", [type.name for type in QUANTISED], sample=0)
+def test_a_model_keeps_its_blocks(device, tmp_path, name):
+    type = gguf.GGMLQuantizationType[name]
     keys, tensors = small_llama(width=256)
     blocks, dice = usual_blocks(type), np.random.default_rng(0)
-    for name, tensor in tensors.items():
+    for key, tensor in tensors.items():
         if tensor.ndim == 2:
             chosen = dice.choice(blocks, tensor.size // gguf.GGML_QUANT_SIZES[type][0])
-            tensors[name] = type, chosen.reshape(len(tensor), -1)
+            tensors[key] = type, chosen.reshape(len(tensor), -1)
     file, ids = write_gguf(tmp_path / "model.gguf", keys, tensors), dice.integers(64, size=30).tolist()
     kept, exact = (plait.Generator(file, weight_dtype=dtype, kv_dtype="f32", threads=1) for dtype in ("auto", "f32"))
     (got,), (expected,) = kept.log_probs([ids]), exact.log_probs([ids])
     assert np.abs(np.subtract(got, expected)).mean() < 0.05 * np.std(expected)  # activations are rounded to 8 bits
-    if type.name in FULL_SPEED.split():
+    if device == "cuda":
+        assert kept.info.weight_bytes < exact.info.weight_bytes * 10.3 / 32
+    elif type.name in FULL_SPEED.split():
         assert kept.info.weight_bytes < 1.1 * file.stat().st_size
     else:
         assert kept.info.weight_bytes < exact.info.weight_bytes * 5.3 / 32

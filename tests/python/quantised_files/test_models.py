@@ -13,6 +13,7 @@ import plait
 from adapters import write_adapter
 from checkpoints import ABSENT, copy_model, edit_json, edit_tensors, random_ids, write_model
 from comm.ranks import on_threads
+from devices import on_both
 from quantised_files.writing import (
     Awq,
     Compressed,
@@ -71,13 +72,15 @@ def assert_close(got, plain, **settings):
     assert abs(got - exact).mean() <= 1.5 * abs(int8 - exact).mean()
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_formats(wide, tmp_path, name):
+@on_both("name", FORMATS, sample=0)
+def test_formats(device, wide, tmp_path, name):
     quantised, plain = quantise(wide, tmp_path, FORMATS[name])
     assert_equals_transformers(quantised, plain)
 
     generator = load(quantised)
     assert_close(alone := scores(generator), plain)
+    if device == "cuda":
+        return  # It promises neither the same bits nor the size of the file.
     crowded = load(quantised, threads=3, prefill_chunk=7).log_probs([TARGET, PROMPT], [PROMPT, TARGET])
     assert crowded[1] == alone.tolist()
 
@@ -118,8 +121,8 @@ LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 16, "moe_intermed
 GEMMA = {"model_type": "gemma3_text", "vocab_size": 331, "head_dim": 32, "num_key_value_heads": 1} | SMALL
 
 
-@pytest.mark.parametrize(
-    ("family", "sizes", "form"),
+@on_both(
+    "family,sizes,form",
     [
         ("gpt_neox", SMALL, Awq(32)),  # Queries, keys and values are interleaved by head.
         ("phi3", SMALL | {"rope_parameters": {"rope_type": "default"}}, Gptq(4, 32, desc_act=True)),
@@ -127,7 +130,7 @@ GEMMA = {"model_type": "gemma3_text", "vocab_size": 331, "head_dim": 32, "num_ke
         ("deepseek_v3", SMALL | LATENT | {"num_key_value_heads": 2}, packed(4, group_size=32)),
         ("gemma3", {"text_config": GEMMA}, nvfp4()),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    sample=1,
 )
 def test_fused_and_transposed_layers_experts_and_wrappers(tmp_path, family, sizes, form):
     quantised, plain = quantise(write_model(tmp_path / "source", family, **sizes), tmp_path, form, is_in_text_layer)
@@ -162,6 +165,7 @@ def test_stacked_experts_in_fp8(tmp_path):
     assert_equals_transformers(quantised, plain)
 
 
+@on_both(sample=0)
 def test_gpt_oss_keeps_its_experts_in_4_bits(tmp_path, tmp_path_factory):
     write_model(tmp_path, "gpt_oss", hidden_size=256, intermediate_size=256, num_hidden_layers=1, layer_types=None)
     floats = load(tmp_path).info.weight_bytes

@@ -36,6 +36,12 @@ PLAIT_DEVICE void await_earlier_kernels() {
 }
 
 template <class Kernel>
+constexpr bool kAwaitsItself = false;
+template <class Kernel>
+  requires requires { Kernel::kAwaitsEarlierKernels; }
+constexpr bool kAwaitsItself<Kernel> = Kernel::kAwaitsEarlierKernels;
+
+template <class Kernel>
 constexpr size_t kSharedBytesOf = 0;
 template <class Kernel>
   requires requires { typename Kernel::SharedMemory; }
@@ -47,7 +53,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, kResidentBlocksOf<Kernel>)
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  if constexpr (!requires { Kernel::kAwaitsEarlierKernels; }) await_earlier_kernels();
+  if constexpr (!kAwaitsItself<Kernel>) await_earlier_kernels();
   if constexpr (requires { typename Kernel::SharedMemory; }) {
     extern __shared__ __align__(128) unsigned char shared[];
     kernel(*reinterpret_cast<typename Kernel::SharedMemory*>(shared));
@@ -65,6 +71,8 @@ cudaError_t start(const Kernel& kernel, unsigned blocks, cudaStream_t stream, bo
   // The 48 KiB that a kernel gets without asking must also hold what `block_reduce` uses.
   if constexpr (kBytes > 44 * 1024)
     cudaFuncSetAttribute(enter<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+  if (const char* c = getenv("X_CARVE"))
+    cudaFuncSetAttribute(enter<Kernel>, cudaFuncAttributePreferredSharedMemoryCarveout, atoi(c));
   cudaFuncAttributes built{};
   if (early) cudaFuncGetAttributes(&built, enter<Kernel>);
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
@@ -183,6 +191,17 @@ PLAIT_DEVICE T block_sum_before(T value, T& total) {
   }
   __syncthreads();
   return lane > 0 ? before + in_warp : before;
+}
+
+// These move 8 aligned bytes.
+
+PLAIT_DEVICE std::array<uint32_t, 2> load_words(const void* address) {
+  const uint2 words = *static_cast<const uint2*>(address);
+  return {words.x, words.y};
+}
+
+PLAIT_DEVICE void store_words(void* address, const std::array<uint32_t, 2>& words) {
+  *static_cast<uint2*>(address) = {words[0], words[1]};
 }
 
 // These move 16 aligned bytes.

@@ -2,7 +2,7 @@
 
 #include "plait/backend/cuda/kernels/kernels.h"
 #include "plait/backend/cuda/kernels/loops.h"
-#include "plait/backend/cuda/kernels/views.h"
+#include "plait/backend/cuda/kernels/vector_view.h"
 
 namespace plait::cuda {
 
@@ -13,6 +13,12 @@ TensorView scratch_matrix(ScratchArea area, DType dtype, int64_t rows, int64_t w
 }
 
 void convert(const TensorView& x, const TensorView& out) {
+  if (x.rank == 2 && x.strides[1] == 1 && out.strides[1] == 1) {
+    const VectorView from(x);
+    const VectorView to(out);
+    return for_row_vectors(x.shape[0], x.width(),
+                           [=] PLAIT_LAMBDA(int64_t row, int64_t i) { to.store(from.load(i, row), i, row); });
+  }
   const FlatView from(x);
   const FlatView to(out);
   for_elements(x, [=] PLAIT_LAMBDA(int64_t row, int64_t i) { to(row, i).set(from(row, i)); });

@@ -13,10 +13,11 @@ constexpr int64_t kPageTokens = 32;
 constexpr int kFirstBlasVariant = 2;
 
 int64_t packed_bytes(const PackedMatrix& matrix);
-/// Views the matrix as [outputs, inputs], or if gated, [2·outputs, inputs] with the gate first. Zeros follow each row
-/// up to its stride.
+/// Views a float matrix as [outputs, inputs], or if gated, [2·outputs, inputs] with the gate first. Zeros follow each
+/// row up to its stride.
 TensorView rows_of(const PackedMatrix& matrix);
 void pack(const PackArgs& args);
+void pack_quantized(const PackQuantizedArgs& args);
 void widen(const TensorView& source, const TensorView& out);
 void embed(const EmbedArgs& args);
 
@@ -45,6 +46,7 @@ void attention(const AttentionArgs& args);
 constexpr void provide_dense_layers(Backend& table) {
   table.packed_bytes = packed_bytes;
   table.pack = pack;
+  table.pack_quantized = pack_quantized;
   table.matmul = matmul;
   table.matmul_and_norm = matmul_and_norm;
   table.embed = embed;

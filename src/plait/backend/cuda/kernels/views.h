@@ -14,6 +14,16 @@ namespace plait::cuda {
 PLAIT_DEVICE float widened(float value) { return value; }
 PLAIT_DEVICE float widened(Bf16 half) { return float_of(uint32_t{half.bits} << 16); }
 
+/// The nearest `T`.
+template <class T>
+PLAIT_DEVICE T narrowed(float value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    return {static_cast<uint16_t>(narrow_pair<T>(value, 0))};
+  }
+}
+
 /// Calls `visit` with a value of the type.
 template <class Visit>
 void visit_float_type(DType dtype, const Visit& visit) {
@@ -123,6 +133,17 @@ template <class T>
 PLAIT_DEVICE Quad narrow_vector(const FloatVector& x) {
   return {narrow_pair<T>(x[0], x[1]), narrow_pair<T>(x[2], x[3]), narrow_pair<T>(x[4], x[5]),
           narrow_pair<T>(x[6], x[7])};
+}
+
+/// The address must be aligned.
+template <class T>
+PLAIT_DEVICE void store_vector(T* first, const FloatVector& x) {
+  if constexpr (std::is_same_v<T, float>) {
+    store_quad(first, {bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])});
+    store_quad(first + kVectorSize / 2, {bits_of(x[4]), bits_of(x[5]), bits_of(x[6]), bits_of(x[7])});
+  } else {
+    store_quad(first, narrow_vector<T>(x));
+  }
 }
 
 }  // namespace plait::cuda

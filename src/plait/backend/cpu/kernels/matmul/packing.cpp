@@ -46,7 +46,6 @@ DenseBlock load_block(const PackArgs& args, int64_t first_output, int64_t first_
                             : load_columns(args.weights, first_output + kLanes, first_input)};
 }
 
-/// Sets each input's gain to the root mean square of its weights, relative to that of all inputs.
 void choose_gains(const PackArgs& args, float* gains, int64_t count) {
   parallel_for(count / kLanes, [&](int64_t vector) {
     Floats squares{};
@@ -58,9 +57,7 @@ void choose_gains(const PackArgs& args, float* gains, int64_t count) {
     store(gains + vector * kLanes, squares < kInfinity ? squares : Floats{});
   });
   const double mean = std::accumulate(gains, gains + count, 0.0) / static_cast<double>(args.matrix.inputs);
-  // An input whose weights are small in this sample of the outputs may have large weights in the rest.
-  constexpr double kFloor = 1.0 / 64;
-  for (int64_t k = 0; k < count; ++k) gains[k] = mean > 0 ? static_cast<float>(std::sqrt(gains[k] / mean + kFloor)) : 1;
+  for (int64_t k = 0; k < count; ++k) gains[k] = gain_for(gains[k], mean);
 }
 
 void quantize_and_pack(const PackArgs& args) {

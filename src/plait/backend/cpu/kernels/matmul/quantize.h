@@ -5,6 +5,7 @@
 #include <span>
 
 #include "plait/backend/cpu/kernels/matmul/integer_panels.h"
+#include "plait/backend/quantizing_rules.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -13,9 +14,6 @@ void quantize_weights(const IntegerPanels& panels, std::span<const DenseBlock> b
 
 /// Quantises some columns of `x` for a product with `panels`, as InputGroups laid out [group][row].
 void quantize_inputs(const IntegerPanels& panels, const TensorView& x, Interval columns, std::byte* out);
-
-/// Keeps a block of zeros from dividing by 0, and values whose squares underflow from escaping the bound on norms.
-constexpr float kSmallestScale = 1e-18F;
 
 /// The smallest scale that fits `x` in bytes and keeps the norm of each half, as integer_formats.h defines them, within
 /// `largest_norm` after rounding. With `bounds_pairs`, the sum of each pair fits too. NaN if a value is not finite.

@@ -3,17 +3,13 @@
 namespace plait::cpu::PLAIT_ISA {
 namespace {
 
-// A grid gives the element nearest to a weight that has been divided by its scale, and that element's level. Its
-// `extreme_levels` are where the search for a scale tries to put a block's largest weight. The lowest level is further
-// from 0 than the highest, so the scale takes whichever sign suits the block.
+// A grid gives the element nearest to a weight that has been divided by its scale, and that element's level.
 
 class EvenGrid {
  public:
   explicit EvenGrid(int offset) : offset_(static_cast<float>(offset)) {}
 
-  std::array<float, 5> extreme_levels() const {
-    return {-1.03F * offset_, -offset_, -0.97F * offset_, -0.94F * offset_, -0.91F * offset_};
-  }
+  ExtremeLevels extreme_levels() const { return extreme_even_levels(-offset_); }
   Floats level(Floats x) const { return to_level(x, offset_ - 1); }
   Words element(Floats x) const { return as<Words>(level(x) + (kRounder + offset_)); }
 
@@ -26,7 +22,7 @@ class CodeGrid {
  public:
   explicit CodeGrid(const IntegerPanels& panels) : code_book_(panels.code_book), offset_(panels.offset) {}
 
-  static std::array<float, 5> extreme_levels() { return {-48, -45, -42, 37, 40}; }
+  static ExtremeLevels extreme_levels() { return kExtremeCodeLevels; }
   // The lowest level is stored as 0, so the other bytes of each lane stay 0.
   Floats level(Floats x) const {
     return convert<Floats>(as<Ints>(look_up_bytes(code_book_, element(x) & 0xF)) - offset_);

@@ -2,8 +2,7 @@
 // memory.
 
 #include "plait/backend/cuda/kernels/kernels.h"
-#include "plait/backend/cuda/kernels/loops.h"
-#include "plait/backend/cuda/kernels/views.h"
+#include "plait/backend/cuda/kernels/vector_view.h"
 
 namespace plait::cuda {
 namespace {
@@ -13,25 +12,34 @@ TensorView first_page(const KvPages& pages) {
                                 {1, 2, pages.heads, kPageTokens, round_up(pages.head_dim, kVectorSize)}, Device::cuda);
 }
 
-/// Writes a token's keys and values to its slot.
-struct PageWriter {
-  explicit PageWriter(const StoreKvArgs& args)
-      : values(args.values),
-        key_pool(pool_of(args.pages, false)),
-        value_pool(pool_of(args.pages, true)),
-        slots(args.slots.data()) {}
+/// Some of the channels of a token's slot.
+struct SlotChannels {
+  SlotChannels(const StoreKvArgs& args, bool values, Interval channels)
+      : pool(pool_of(args.pages, values).slice(3, channels.begin, channels.size())) {}
 
-  PLAIT_DEVICE void operator()(int64_t token, int64_t head, int64_t channel, float key) const {
-    const int32_t slot = slots[token];
-    const float value = values(token, head, channel);
-    key_pool(slot / kPageTokens, slot % kPageTokens, head, channel).set(key);
-    value_pool(slot / kPageTokens, slot % kPageTokens, head, channel).set(value);
+  PLAIT_DEVICE void store(const FloatVector& vector, int64_t first, int32_t slot, int64_t head) const {
+    pool.store(vector, first, slot / kPageTokens, slot % kPageTokens, head);
   }
 
-  View values;
-  View key_pool;
-  View value_pool;
-  const int32_t* slots;
+  VectorView pool;
+};
+
+/// One half of each head's channels.
+struct RotatedHalf {
+  RotatedHalf(const ops::Rope& call, const StoreKvArgs& args, Interval channels)
+      : x(call.x.slice(2, channels.begin, channels.size())),
+        cos(call.cos.slice(2, channels.begin, channels.size())),
+        sin(call.sin.slice(2, channels.begin, channels.size())),
+        values(args.values.slice(2, channels.begin, channels.size())),
+        key_slots(args, false, channels),
+        value_slots(args, true, channels) {}
+
+  VectorView x;
+  VectorView cos;
+  VectorView sin;
+  VectorView values;
+  SlotChannels key_slots;
+  SlotChannels value_slots;
 };
 
 }  // namespace
@@ -45,34 +53,50 @@ TensorView pool_of(const KvPages& pages, bool values) {
 }
 
 void store_kv(const StoreKvArgs& args) {
-  const PageWriter write(args);
-  const View keys(args.keys);
+  const VectorView keys(args.keys);
+  const VectorView values(args.values);
+  const SlotChannels key_slots(args, false, {0, args.pages.head_dim});
+  const SlotChannels value_slots(args, true, {0, args.pages.head_dim});
+  const int32_t* slots = args.slots.data();
   const int64_t heads = args.pages.heads;
-  for_elements(args.keys, [=] PLAIT_LAMBDA(int64_t row, int64_t i) {
-    write(row / heads, row % heads, i, keys(row / heads, row % heads, i));
+  for_row_vectors(args.keys.shape[0] * heads, args.pages.head_dim, [=] PLAIT_LAMBDA(int64_t row, int64_t i) {
+    const int64_t token = row / heads;
+    const int64_t head = row % heads;
+    const int32_t slot = slots[token];
+    const FloatVector value = values.load(i, token, head);
+    key_slots.store(keys.load(i, token, head), i, slot, head);
+    value_slots.store(value, i, slot, head);
   });
 }
 
 void rope_and_store_kv(const ops::Rope& call, const StoreKvArgs& args) {
-  const PageWriter write(args);
-  const View x(call.x);
-  const View cosines(call.cos);
-  const View sines(call.sin);
+  const int64_t pairs = args.pages.head_dim / 2;
+  const RotatedHalf low(call, args, {0, pairs});
+  const RotatedHalf high(call, args, {pairs, 2 * pairs});
+  const int32_t* slots = args.slots.data();
   const int64_t heads = call.x.shape[1];
   const int64_t query_heads = heads - args.pages.heads;
-  const int64_t pairs = args.pages.head_dim / 2;
-  for_elements(call.x.shape[0] * heads, pairs, [=] PLAIT_LAMBDA(int64_t row, int64_t i) {
+  for_row_vectors(call.x.shape[0] * heads, pairs, [=] PLAIT_LAMBDA(int64_t row, int64_t i) {
     const int64_t token = row / heads;
     const int64_t head = row % heads;
-    const float a = x(token, head, i);
-    const float b = x(token, head, i + pairs);
-    const float first = a * cosines(token, 0, i) - b * sines(token, 0, i);
-    const float second = b * cosines(token, 0, i + pairs) + a * sines(token, 0, i + pairs);
-    x(token, head, i).set(first);
-    x(token, head, i + pairs).set(second);
-    if (head < query_heads) return;
-    write(token, head - query_heads, i, first);
-    write(token, head - query_heads, i + pairs, second);
+    const int64_t kv_head = head - query_heads;
+    // Everything is read before anything is written, so the loads overlap, and the values may be the keys.
+    const int32_t slot = slots[token];
+    const FloatVector low_values = kv_head >= 0 ? low.values.load(i, token, kv_head) : FloatVector{};
+    const FloatVector high_values = kv_head >= 0 ? high.values.load(i, token, kv_head) : FloatVector{};
+    const FloatVector a = low.x.load(i, token, head);
+    const FloatVector b = high.x.load(i, token, head);
+    const FloatVector first = map_vectors([](float x, float y, float cos, float sin) { return x * cos - y * sin; }, a,
+                                          b, low.cos.load(i, token), low.sin.load(i, token));
+    const FloatVector second = map_vectors([](float x, float y, float cos, float sin) { return y * cos + x * sin; }, a,
+                                           b, high.cos.load(i, token), high.sin.load(i, token));
+    low.x.store(first, i, token, head);
+    high.x.store(second, i, token, head);
+    if (kv_head < 0) return;
+    low.key_slots.store(first, i, slot, kv_head);
+    high.key_slots.store(second, i, slot, kv_head);
+    low.value_slots.store(low_values, i, slot, kv_head);
+    high.value_slots.store(high_values, i, slot, kv_head);
   });
 }
 

@@ -24,16 +24,31 @@ PLAIT_DEVICE float activate(Activation activation, float x) {
 struct Epilogue {
   static Epilogue of(const MatmulArgs& args) {
     const bool gated = args.weights.gated;
-    return {args.bias,       gated && args.bias ? args.bias.slice(0, 1, 1) : TensorView(),
-            args.residual,   args.out,
-            args.activation, gated,
-            args.scale};
+    const bool has_row_biases = args.bias.rank == 3;
+    const auto bias_of = [&](int64_t matrix) {
+      return has_row_biases ? args.bias.transposed(0, 1)[matrix] : args.bias.slice(0, matrix, 1);
+    };
+    return {args.bias ? bias_of(0) : TensorView(),
+            gated && args.bias ? bias_of(1) : TensorView(),
+            args.residual,
+            args.out,
+            args.activation,
+            gated,
+            args.scale,
+            has_row_biases};
+  }
+
+  /// Without the residual, for sums to which the biases have been added.
+  PLAIT_DEVICE float activated(float sum, float up_sum) const {
+    const float y = activate(activation, scale * sum);
+    return gated ? y * (scale * up_sum) : y;
   }
 
   PLAIT_DEVICE float operator()(int64_t row, int64_t column, float sum, float up_sum) const {
-    float y = activate(activation, scale * (bias ? sum + bias(0, column) : sum));
-    if (gated) y *= scale * (up_bias ? up_sum + up_bias(0, column) : up_sum);
-    return residual ? y + residual(row, column) : y;
+    const int64_t bias_row = has_row_biases ? row : 0;
+    const float skipped = residual ? residual(row, column) : -0.0F;
+    return activated(bias ? sum + bias(bias_row, column) : sum, up_bias ? up_sum + up_bias(bias_row, column) : up_sum) +
+           skipped;
   }
 
   bool changes_nothing() const { return !bias && !residual && activation == Activation::none && !gated && scale == 1; }
@@ -45,9 +60,7 @@ struct Epilogue {
   Activation activation = Activation::none;
   bool gated = false;
   float scale = 1;
+  bool has_row_biases = false;
 };
-
-/// Applies the epilogue, which must not be gated, to `sums`, and then the norm to the result, in one kernel.
-void finish_and_norm(const TensorView& sums, const Epilogue& epilogue, const NormArgs& args);
 
 }  // namespace plait::cuda

@@ -2,7 +2,7 @@
 
 #include "plait/backend/cuda/blas.h"
 #include "plait/backend/cuda/kernels/kernels.h"
-#include "plait/backend/cuda/kernels/loops.h"
+#include "plait/backend/cuda/kernels/matmul/unfinished_sums.h"
 
 namespace plait::cuda {
 namespace {
@@ -23,11 +23,10 @@ void multiply(const TensorView& x, const TensorView& w, const TensorView& sums, 
 }
 
 void finish(const TensorView& first, const TensorView& second, const Epilogue& epilogue) {
-  const View sums(first);
-  const View up_sums(second);
-  for_elements(first, [=] PLAIT_LAMBDA(int64_t row, int64_t i) {
-    epilogue.out(row, i).set(epilogue(row, i, sums(row, i), epilogue.gated ? up_sums(row, i) : 0.0F));
-  });
+  const UnfinishedSums pending(first, second, epilogue);
+  const VectorView out(epilogue.out, 2, first.width());
+  for_row_vectors(first.shape[first.rank - 2], first.width(),
+                  [=] PLAIT_LAMBDA(int64_t row, int64_t i) { out.store(pending.finished(row, i), i, row); });
 }
 
 }  // namespace plait::cuda

@@ -1,8 +1,8 @@
-// Weights are stored row by row, which suits both cuBLASLt and the streaming kernel.
+// Float weights are stored row by row, which suits both cuBLASLt and the streaming kernel.
 
 #include "plait/backend/cuda/kernels/kernels.h"
-#include "plait/backend/cuda/kernels/loops.h"
-#include "plait/backend/cuda/kernels/views.h"
+#include "plait/backend/cuda/kernels/matmul/embed.h"
+#include "plait/backend/cuda/kernels/matmul/quantized_packing.h"
 
 namespace plait::cuda {
 namespace {
@@ -10,15 +10,28 @@ namespace {
 /// Rows start on cache lines, and so do the matrices that follow.
 constexpr int64_t kRowMultiple = 32;
 
-TensorView uploaded(const TensorView& host) {
-  const Interval bytes = footprint(host);
-  auto* memory = scratch<std::byte>(ScratchArea::first, bytes.size());
-  queue_copy(memory, host.address() + bytes.begin, bytes.size());
-  TensorView view = host;
+TensorView uploaded(const TensorView& tensor, ScratchArea area = ScratchArea::first) {
+  if (tensor.device == Device::cuda) return tensor;
+  const Interval bytes = footprint(tensor);
+  auto* memory = scratch<std::byte>(area, bytes.size());
+  queue_copy(memory, tensor.address() + bytes.begin, bytes.size());
+  TensorView view = tensor;
   view.data = memory - bytes.begin;
   view.device = Device::cuda;
   return view;
 }
+
+void pack_floats(const TensorView& source, const TensorView& rows) {
+  convert(uploaded(source), rows);
+  fill(rows.slice(1, rows.width(), rows.strides[0] - rows.width()), 0);
+}
+
+struct FloatTable {
+  static PLAIT_DEVICE int input_at(int place) { return place; }
+  PLAIT_DEVICE float weight(int row, int place) const { return rows(row, place); }
+
+  View rows;
+};
 
 }  // namespace
 
@@ -31,32 +44,27 @@ TensorView rows_of(const PackedMatrix& matrix) {
 }
 
 int64_t packed_bytes(const PackedMatrix& matrix) {
+  if (!is_float(matrix.format)) return QuantizedLayout(matrix).bytes();
   const TensorView rows = rows_of(matrix);
   return rows.shape[0] * rows.strides[0] * bit_width(rows.dtype) / 8;
 }
 
 void pack(const PackArgs& args) {
-  const auto place = [&](const TensorView& source, int64_t first_row) {
-    const TensorView rows = rows_of(args.matrix).slice(0, first_row, source.shape[0]);
-    convert(uploaded(source), rows);
-    fill(rows.slice(1, rows.width(), rows.strides[0] - rows.width()), 0);
-  };
-  place(args.weights, args.first_output);
-  if (args.matrix.gated) place(args.up, args.matrix.outputs + args.first_output);
+  const PackedMatrix& matrix = args.matrix;
+  const int64_t count = args.weights.shape[0];
+  if (is_float(matrix.format)) {
+    pack_floats(args.weights, rows_of(matrix).slice(0, args.first_output, count));
+    if (matrix.gated) pack_floats(args.up, rows_of(matrix).slice(0, matrix.outputs + args.first_output, count));
+  } else {
+    quantize_and_pack({matrix, args.first_output, uploaded(args.weights),
+                       matrix.gated ? uploaded(args.up, ScratchArea::second) : TensorView()});
+  }
 }
 
 void widen(const TensorView& source, const TensorView& out) { convert(uploaded(source), out); }
 
 void embed(const EmbedArgs& args) {
-  const View table(rows_of(args.table));
-  const View out(args.out);
-  for_elements(args.out, [=] PLAIT_LAMBDA(int64_t token, int64_t i) {
-    const int32_t id = args.ids.data()[token];
-    const int32_t row = args.first_row + id;
-    const bool absent = id == args.padding_id || row < 0 || row >= args.table.outputs;
-    const float value = absent ? 0 : args.scale * table(row, i);
-    out(token, i).set(args.accumulate ? out(token, i) + value : value);
-  });
+  is_float(args.table.format) ? embed_rows(args, FloatTable{rows_of(args.table)}) : embed_quantized(args);
 }
 
 }  // namespace plait::cuda

@@ -196,8 +196,18 @@ void multiply_add(std::array<float, 4>& c, const Quad& a, uint32_t b0, uint32_t 
   }
 }
 
-inline void insist_aligned(const void* address) {
-  stand_in::insist(reinterpret_cast<uintptr_t>(address) % sizeof(Quad) == 0, "16 bytes at once are aligned");
+inline void insist_aligned(const void* address, size_t bytes = sizeof(Quad)) {
+  stand_in::insist(reinterpret_cast<uintptr_t>(address) % bytes == 0, "bytes that move at once are aligned");
+}
+
+inline std::array<uint32_t, 2> load_words(const void* address) {
+  insist_aligned(address, 8);
+  return *static_cast<const std::array<uint32_t, 2>*>(address);
+}
+
+inline void store_words(void* address, const std::array<uint32_t, 2>& words) {
+  insist_aligned(address, 8);
+  *static_cast<std::array<uint32_t, 2>*>(address) = words;
 }
 
 inline Quad load_quad(const void* address) {
