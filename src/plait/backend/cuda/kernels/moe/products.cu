@@ -46,7 +46,12 @@ bool has_large_groups(const TiledProduct& product, int64_t groups) {
 bool can_be_tiled(const TiledProduct& product) {
   const TensorView& x = product.x;
   if (x.dtype == DType::f32 || x.size() == 0 || product.out.size() == 0) return false;
-  if (std::max({x.shape[0], x.shape[1], product.out.width()}) > GroupList::kMaxRows) return false;
+  const auto fits_32_bits = [](const TensorView& tensor) {
+    const int64_t line_stride =
+        std::max(std::abs(tensor.strides[tensor.rank - 2]), std::abs(tensor.strides[tensor.rank - 1]));
+    return std::max(std::ranges::max(tensor.shape), line_stride) <= GroupList::kMaxRows;
+  };
+  if (!fits_32_bits(x) || !fits_32_bits(product.w)) return false;
   if (product.groups_inputs()) return x.shape[0] % kVectorSize == 0 && product.w.width() % kVectorSize == 0;
   const auto both = [&](int axis) {
     return has_vector_rows(product.w.transposed(axis, 2)) && has_vector_rows(product.up.transposed(axis, 2));

@@ -23,22 +23,25 @@ constexpr int kProductColumns = 2 * kLineSize;
 /// Vector v of line i is in place v ^ i % 8, so that the same vectors of eight lines are in different banks.
 using OperandLine = std::array<Quad, kLineVectors>;
 
+PLAIT_DEVICE int line_of_thread() { return thread_index() / kLineVectors; }
+PLAIT_DEVICE int vector_of_thread() { return thread_index() % kLineVectors; }
+
 /// Some rows of x, or columns of w, with all their inputs. Unless it is transposed, the inputs are contiguous.
 template <bool kTransposed>
 struct OperandStrip {
-  /// Starts to copy one step. Inputs past the end read as zero.
+  /// Starts to copy the next step. What lies outside the strip reads as zero.
   template <int kLines, int kThreads>
-  PLAIT_DEVICE void start_copies(OperandLine* lines, int input) const {
-    const int line = thread_index() / kLineVectors;
-    const int vector = thread_index() % kLineVectors;
-    const uint16_t* from = first + line * stride + vector * kVectorSize + (kTransposed ? input * stride : input);
-    const int live_lines = kTransposed ? inputs - input : extent;
-    const bool is_live = vector * kVectorSize < (kTransposed ? extent : inputs - input);
+  PLAIT_DEVICE void start_step(OperandLine* lines) {
+    const int line = line_of_thread();
+    const int vector = vector_of_thread();
+    const bool is_live = vector * kVectorSize < (kTransposed ? extent : inputs);
+    const int lines_left = is_live ? (kTransposed ? inputs : extent) - line : 0;
+    Quad* to = &lines[line][vector ^ line % 8];
     PLAIT_UNROLL
-    for (int i = 0; i < kLines; i += kThreads / kLineVectors) {
-      if (kTransposed || i < extent)
-        start_copy(&lines[i + line][vector ^ line % 8], from + i * stride, is_live && i + line < live_lines);
-    }
+    for (int i = 0; i < kLines; i += kThreads / kLineVectors)
+      start_copy(to + i * kLineVectors, next + int64_t{i} * stride, i < lines_left);
+    next += kTransposed ? int64_t{kLineSize} * stride : kLineSize;
+    inputs -= kLineSize;
   }
 
   /// The fragment that starts at row or column `outer`: for x, `multiply_add`'s a, and for w, two of its b.
@@ -52,10 +55,10 @@ struct OperandStrip {
     return load_matrices<kTransposed>(&lines[line][vector ^ lane % 8]);
   }
 
-  const uint16_t* first;
-  int64_t stride;  // From line to line.
+  const uint16_t* next;  // This thread's first vector of the next step.
+  int stride;            // From line to line.
   int extent;
-  int inputs;
+  int inputs;  // That are left.
 };
 
 /// A 16-bit operand, as [group, row of x or column of w, input].
@@ -66,8 +69,10 @@ struct ProductOperand {
 
   template <bool kTransposed>
   PLAIT_DEVICE OperandStrip<kTransposed> strip(int group, int first, int extent, int first_input, int inputs) const {
-    return {data + group * strides[0] + first * strides[1] + first_input * strides[2], strides[kTransposed ? 2 : 1],
-            extent, inputs};
+    const int64_t stride = strides[kTransposed ? 2 : 1];
+    const uint16_t* corner = data + group * strides[0] + first * strides[1] + first_input * strides[2];
+    return {corner + line_of_thread() * stride + vector_of_thread() * kVectorSize, static_cast<int>(stride), extent,
+            inputs};
   }
 
   const uint16_t* data;
@@ -227,23 +232,34 @@ struct TiledProductKernel : TiledProblem {
     return (thread_index() / kWarp % Shape::kWarpsAcross * kAcross + across) * kFragmentSide;
   }
 
+  /// Each fragment is loaded while those before it are multiplied.
   static PLAIT_DEVICE void multiply_step(WarpSums& sums, const Stage& stage, int live_rows) {
-    PLAIT_UNROLL
-    for (int input = 0; input < kLineSize; input += kFragmentSide) {
-      std::array<Quad, kAcross> b;
-      std::array<Quad, kDown> a;
+    const auto of_x = [&](int i, int input) {
+      return OperandStrip<kTransposedX>::template fragment<true>(stage.x.data(), row_of_fragment(i), input);
+    };
+    const auto of_w = [&](int input) {
+      std::array<Quad, kAcross> fragments;
       PLAIT_UNROLL
       for (int j = 0; j < kAcross; ++j)
-        b[j] = OperandStrip<kTransposedW>::template fragment<false>(stage.w.data(), column_of_fragment(j), input);
-      PLAIT_UNROLL
-      for (int i = 0; i < kDown; ++i)
-        a[i] = OperandStrip<kTransposedX>::template fragment<true>(stage.x.data(), row_of_fragment(i), input);
+        fragments[j] =
+            OperandStrip<kTransposedW>::template fragment<false>(stage.w.data(), column_of_fragment(j), input);
+      return fragments;
+    };
+    std::array<Quad, kAcross> next_b = of_w(0);
+    std::array<Quad, kDown> a;
+    PLAIT_UNROLL
+    for (int i = 0; i < kDown; ++i) a[i] = of_x(i, 0);
+    PLAIT_UNROLL
+    for (int next = kFragmentSide; next <= kLineSize; next += kFragmentSide) {
+      const std::array<Quad, kAcross> b = next_b;
+      if (next < kLineSize) next_b = of_w(next);
       PLAIT_UNROLL
       for (int i = 0; i < kDown; ++i) {
-        if (row_of_fragment(i) >= live_rows) break;
+        if (i > 0 && row_of_fragment(i) >= live_rows) break;
         PLAIT_UNROLL
         for (int j = 0; j < 2 * kAcross; ++j)
           multiply_add<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+        if (next < kLineSize) a[i] = of_x(i, next);
       }
     }
   }
@@ -256,8 +272,11 @@ struct TiledProductKernel : TiledProblem {
       return matrix.strip<kTransposedW>(tile.group, tile.first_column + skipped, tile.columns - skipped,
                                         tile.first_input, tile.inputs);
     };
-    const auto left = of_w(w, 0);
-    const auto right = of_w(up, gated ? 0 : kLineSize);
+    auto left = of_w(w, 0);
+    auto right = of_w(up, gated ? 0 : kLineSize);
+    // Transposed, x has two halves too.
+    auto upper = of_x(0);
+    auto lower = of_x(kLineSize);
     const int steps = (tile.inputs + kLineSize - 1) / kLineSize;
     WarpSums sums{};
     PLAIT_NO_UNROLL
@@ -267,15 +286,14 @@ struct TiledProductKernel : TiledProblem {
       sync_block();
       if (const int later = step + kStages - 1; later < steps) {
         Stage& stage = shared.stages[later % kStages];
-        left.template start_copies<kLineSize, kThreads>(&stage.w[0], later * kLineSize);
-        right.template start_copies<kLineSize, kThreads>(&stage.w[kLineSize], later * kLineSize);
-        constexpr int kLines = kTransposedX ? kLineSize : kRows;
-        PLAIT_UNROLL
-        for (int row = 0; row < kRows; row += kLines)
-          of_x(row).template start_copies<kLines, kThreads>(&stage.x[row], later * kLineSize);
-        if (!kTransposedW && ahead > 0 && later % ahead == 0 && thread_index() < 128) {
-          const uint16_t* p = (thread_index() < 64 ? left.first : right.first) + thread_index() % 64 * left.stride;
-          for (int s = later + 2; s < later + 2 + ahead && s < steps; ++s) prefetch(p + s * kLineSize);
+        left.template start_step<kLineSize, kThreads>(&stage.w[0]);
+        right.template start_step<kLineSize, kThreads>(&stage.w[kLineSize]);
+        upper.template start_step<kTransposedX ? kLineSize : kRows, kThreads>(&stage.x[0]);
+        if constexpr (kTransposedX) lower.template start_step<kLineSize, kThreads>(&stage.x[kLineSize]);
+        if (!kTransposedW && ahead > 0 && (later & (ahead - 1)) == 0 && thread_index() < 128) {
+          const uint16_t* p = (thread_index() < 64 ? left.next : right.next) +
+                              int64_t{thread_index() % 64 - line_of_thread()} * left.stride;
+          for (int s = 1; s < 1 + ahead && later + 1 + s < steps; ++s) prefetch(p + s * kLineSize);
         }
       }
       end_copy_group();
