@@ -254,8 +254,6 @@ void bind_ops(nb::module_& module) {
                                  .smooth = a["smooth"],
                                  .trusted = a.value_or("trusted", false)});
   });
-  define(all, "moe_permute_backward", ops::moe_permute_backward,
-         [](Arguments& a) { return tuple(a["drows"], a["row_of"], a["dx"]); });
   define(all, "moe_unpermute", ops::moe_unpermute, [](Arguments& a) { return tuple(moe_unpermute(a)); });
   define(all, "moe_unpermute_backward", ops::moe_unpermute_backward, [](Arguments& a) {
     return tuple(moe_unpermute(a), ops::MoeUnpermuteGradients{a["dout"], a["drows"], a["dweights"], a["dbias"]});

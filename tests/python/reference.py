@@ -80,3 +80,13 @@ def assert_same_beams(result, expected, tolerance=1e-4):
     assert [sequence.tokens for sequence in result.sequences] == [tokens for tokens, _ in expected]
     scores = [score for _, score in expected]
     assert [sequence.score for sequence in result.sequences] == pytest.approx(scores, rel=tolerance, abs=tolerance)
+
+
+def assert_same_results(device, results, expected):
+    """A CPU promises the same bits however the work is batched, and a GPU the same tokens, near-ties aside."""
+    if device == "cpu":
+        assert results == expected
+    for result, other in zip(results, expected, strict=True):
+        for own, same in zip(result.sequences, other.sequences, strict=True):
+            assert (own.tokens, own.finish_reason) == (same.tokens, same.finish_reason)
+            assert own.log_probs == pytest.approx(same.log_probs, abs=2e-4)

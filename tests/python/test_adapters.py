@@ -13,8 +13,9 @@ import plait
 from adapters import write_adapter
 from checkpoints import VOCAB_SIZE, edit_json, random_ids, write_model
 from comm.ranks import on_threads
-from devices import name_of
+from devices import name_of, on_both
 from processes import call_plait, error_line
+from reference import assert_same_results
 from serve.servers import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -37,8 +38,8 @@ def assert_equals_peft(got, reference):
     assert got == pytest.approx(reference.target_log_probs(PROMPT, TARGET), abs=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "config"),
+@on_both(
+    "family,config",
     [
         ("llama", PATTERNS),
         ("llama", {"use_rslora": True, "modules_to_save": ["lm_head", "norm"]}),
@@ -61,7 +62,7 @@ def assert_equals_peft(got, reference):
         ("bart", {"trainable_token_indices": {"encoder.embed_tokens": PROMPT[:3]}}),
         ("t5", {"trainable_token_indices": [PROMPT[3], TARGET[2]]}),
     ],
-    ids=name_of,
+    sample=0,
 )
 def test_merged(tmp_path, family, config):
     base = write_model(tmp_path / "base", family)
@@ -88,16 +89,16 @@ def test_trained_tokens_and_tying(tmp_path, config, tied):
     assert_equals_peft(scores(plait.Generator(base, adapter=tmp_path / "adapter", **EXACT)), reference)
 
 
-@pytest.mark.parametrize(
-    ("family", "config"),
+@on_both(
+    "family,config",
     [
         *((family, {}) for family in ["mixtral", "qwen2_moe", "deepseek_v3"]),
         *((family, EXPERTS) for family in ["qwen3_vl_moe", "gpt_oss", "granitemoe", "gemma4_text", "olmoe"]),
         ("lfm2_moe", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
     ],
-    ids=name_of,
+    sample=1,
 )
-def test_experts_and_routers(tmp_path, family, config):
+def test_experts_and_routers(tmp_path, device, family, config):
     base, adapter = write_model(tmp_path / "base", family), tmp_path / "adapter"
     reference = write_adapter(adapter, base, **config)
     assert_equals_peft(scores(plait.Generator(base, adapter=adapter, **EXACT)), reference)
@@ -108,9 +109,10 @@ def test_experts_and_routers(tmp_path, family, config):
         generator = plait.Generator(base, adapters=places, comm=comm, threads=1, kv_memory="4MiB", **EXACT)
         return scores(generator, adapter="own"), scores(generator)
 
-    (alone, plain), (split, _) = side_by_side(), on_threads(2, side_by_side)[0]
+    alone, plain = side_by_side()
     assert_equals_peft(alone, reference)
-    assert_equals_peft(split, reference)
+    if device == "cpu":  # On GPUs, each rank needs its own.
+        assert_equals_peft(on_threads(2, side_by_side)[0][0], reference)
     assert plain == scores(plait.Generator(base, **EXACT))
 
 
@@ -162,9 +164,7 @@ def test_experts_that_were_adapted_one_by_one(tmp_path):
     assert_equals_peft(on_threads(2, side_by_side)[0], reference)
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", "qwen2", "gpt2", "gpt_neox", "phi3", "qwen3_5_text", "gemma4_unified_text"]
-)
+@on_both("family", ["llama", "qwen2", "gpt2", "gpt_neox", "phi3", "qwen3_5_text", "gemma4_unified_text"], sample=1)
 def test_side_by_side(tmp_path, family):
     base, places = write_model(tmp_path / "base", family), {name: tmp_path / name for name in ("a", "b")}
     references = {name: write_adapter(places[name], base, seed=rank, r=rank) for name, rank in [("a", 3), ("b", 8)]}
@@ -200,6 +200,23 @@ def test_a_mixed_batch_gives_the_same_bits_and_shares_no_prefix(tmp_path, family
     generator = load(prefill_chunk=50)
     assert [request.result() for request in [generator.submit(PROMPT, **options) for options in calls]] == alone
     assert generator.stats().reused_tokens > 0
+
+
+@on_both("family", ["llama", "mixtral"], sample=1)
+def test_a_mixed_batch_decodes_as_peft_does(tmp_path, device, family):
+    """On a GPU, the same steps are replayed with other rows' adapters."""
+    base, places = write_model(tmp_path / "base", family), {name: tmp_path / name for name in "ab"}
+    references = {name: write_adapter(places[name], base, seed=rank, r=rank) for name, rank in [("a", 3), ("b", 8)]}
+    generator, prompt, options = plait.Generator(base, adapters=places, **EXACT), PROMPT[:5], {"max_new_tokens": 6}
+    plain = plait.Generator(base, **EXACT).generate([prompt], **options)
+    for names in [("a", "a", None, "b"), (None, "b", "a", "b")]:
+        requests = [generator.submit(prompt, adapter=name, **options) for name in names]
+        for name, result in zip(names, [request.result() for request in requests], strict=True):
+            if name is None:
+                assert_same_results(device, [result], plain)
+            else:
+                expected = references[name].target_log_probs(prompt, result.tokens)
+                assert result.log_probs == pytest.approx(expected, abs=2e-4)
 
 
 def test_ranks(tiny, places):

@@ -9,6 +9,8 @@ import torch
 import plait
 from adapters import write_adapter
 from checkpoints import copy_model, edit_tensors, random_ids, write_model
+from devices import on_both
+from reference import Reference, assert_same_results
 from tiny_configs import VOCAB_SIZE
 from vocabularies import forcing, write_byte_level, write_sentencepiece
 
@@ -28,12 +30,13 @@ def acceptance(generator):
     return generator.stats().accepted_tokens / generator.stats().guessed_tokens
 
 
-@pytest.mark.parametrize(
-    ("family", "draft_family"),
+@on_both(
+    "family,draft_family",
     [("llama", "gpt2"), ("gemma3_text", "lfm2"), ("qwen3_5_text", "gemma3_text"), ("lfm2", "qwen3_5_text")],
+    sample=0,
 )
 @pytest.mark.parametrize("limits", [{}, {"prefill_chunk": 7, "max_batch_size": 3}, {"kv_memory": 14}])
-def test_results_have_the_same_bits(tmp_path, family, draft_family, limits):
+def test_results_are_the_same(tmp_path, device, family, draft_family, limits):
     model, draft = write_model(tmp_path / "model", family), write_model(tmp_path / "draft", draft_family)
     plain = plait.Generator(model)
     if "kv_memory" in limits:
@@ -43,7 +46,17 @@ def test_results_have_the_same_bits(tmp_path, family, draft_family, limits):
     for rules in RULES:
         expected = plain.generate(prompts, **FEW, **rules)
         for guesses in (None, 1, 6):
-            assert generator.generate(prompts, num_assistant_tokens=guesses, **FEW, **rules) == expected
+            results = generator.generate(prompts, num_assistant_tokens=guesses, **FEW, **rules)
+            assert_same_results(device, results, expected)
+    assert 0 < acceptance(generator) < 1
+
+
+@on_both("family", ["qwen3_5_text", "llama"], sample=1)
+def test_a_short_run_with_a_draft_equals_transformers(tmp_path, family):
+    model, draft = write_model(tmp_path / "model", family), write_model(tmp_path / "draft")
+    generator, options = plait.Generator(model, draft_model=draft), FEW | {"max_new_tokens": 12}
+    (result,) = generator.generate([random_ids(9)], num_assistant_tokens=3, **options)
+    assert result.tokens == Reference(model).generate(random_ids(9), **options)
     assert 0 < acceptance(generator) < 1
 
 
@@ -71,19 +84,19 @@ def test_a_draft_keeps_to_the_grammar(tiny):
     assert acceptance(generator) == 1
 
 
-@pytest.mark.parametrize("sizes", [(VOCAB_SIZE, VOCAB_SIZE + 70), (VOCAB_SIZE + 70, VOCAB_SIZE)])
-def test_vocabularies_may_be_padded_differently(tmp_path, sizes):
+@on_both("sizes", [(VOCAB_SIZE, VOCAB_SIZE + 70), (VOCAB_SIZE + 70, VOCAB_SIZE)], sample=0)
+def test_vocabularies_may_be_padded_differently(tmp_path, device, sizes):
     model, draft = (write_byte_level(write_model(tmp_path / str(size), vocab_size=size)) for size in sizes)
     prompts = [[sizes[0] - 1, 5, 6], [7]]
     generator = plait.Generator(model, draft_model=draft)
     for options in [{"repetition_penalty": 1.2}, {"regex": "[a-c]{30}"}]:
         options |= {"max_new_tokens": 40}
         expected = plait.Generator(model).generate(prompts, **options)
-        assert generator.generate(prompts, num_assistant_tokens=3, **options) == expected
+        assert_same_results(device, generator.generate(prompts, num_assistant_tokens=3, **options), expected)
     assert acceptance(generator) > 0
 
 
-@pytest.mark.parametrize("first", [100, 69_000])
+@on_both("first", [100, 69_000], sample=0)
 def test_a_large_vocabulary_is_trimmed_only_where_the_text_does_not_go(tmp_path, first):
     generator = quantised_like_a_draft(write_model(tmp_path, vocab_size=70_000))
     tokens = list(range(first, first + 20))
@@ -160,12 +173,13 @@ def test_a_draft_that_is_not_worth_running_leaves_prompt_lookup_alone(tiny):
     assert generator.stats().accepted_tokens >= len(pieces) // 3
 
 
-def test_adapters_run_beside_a_draft(tiny, tmp_path):
+@on_both(sample=0)
+def test_adapters_run_beside_a_draft(device, tiny, tmp_path):
     write_adapter(tmp_path, tiny)
     adapters = {"a": tmp_path}
     generator = plait.Generator(tiny, adapters=adapters, draft_model=tiny)
     expected = plait.Generator(tiny, adapters=adapters).generate("ab", adapter="a", **FEW)
-    assert generator.generate("ab", adapter="a", num_assistant_tokens=3, **FEW) == expected
+    assert_same_results(device, generator.generate("ab", adapter="a", num_assistant_tokens=3, **FEW), expected)
     assert acceptance(generator) > 0
 
 

@@ -181,7 +181,7 @@ def test_16_bit_files(tmp_path, family, name, dtype):
     assert (info.family, info.weight_dtype, info.kv_dtype) == (family, name, name)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@on_both("family", FAMILIES, sample=0)
 @pytest.mark.parametrize(("weight_dtype", "error"), [("f16", 0.02), ("bf16", 0.1), ("int8", 0.2), ("int4", 1.0)])
 def test_narrow_weights_stay_close(tmp_path, family, weight_dtype, error):
     exact = torch.tensor(Reference(write_model(tmp_path, family)).log_probs(PROMPT))

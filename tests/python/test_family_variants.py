@@ -1,7 +1,6 @@
 """The families that are built of further blocks, or inside a multimodal model, against transformers."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch
 import plait
 from adapters import write_adapter
 from checkpoints import ABSENT, edit_json, edit_tensors, random_ids, write_model
-from devices import name_of, on_both
+from devices import EVERYTHING, name_of, on_both
 from plait import _native
 from processes import run_python
 from reference import Reference, assert_same_beams
@@ -30,7 +29,7 @@ def assert_same_scores(generator, reference):
     )
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MULTIMODAL])
+@on_both("family", [*FAMILIES, *MULTIMODAL], sample=0)
 def test_scores_greedy_search_and_beams(tmp_path, family):
     generator, reference = load(write_model(tmp_path, family), prefill_chunk=17), Reference(tmp_path)
     assert_same_scores(generator, reference)
@@ -39,7 +38,7 @@ def test_scores_greedy_search_and_beams(tmp_path, family):
     assert_same_beams(generator.generate([PROMPT], **beams)[0], reference.beams(PROMPT, **beams))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@on_both("family", FAMILIES, sample=0)
 def test_quantising_does_no_more_harm_than_noise_of_its_size(tmp_path, family):
     """Some random models magnify a small error much more than others, so transformers shows how much."""
     reference, (prompt, target) = Reference(write_model(tmp_path, family)), (PROMPT[:2], PROMPT[2:])
@@ -81,8 +80,8 @@ def test_settings_that_are_left_out_have_transformers_defaults(tmp_path, family)
     assert stated in (None, load(tmp_path).info.max_positions)
 
 
-@pytest.mark.parametrize(
-    ("family", "config"),
+@on_both(
+    "family,config",
     [
         ("qwen3_5_text", {"linear_num_key_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 64}),
         ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"] * 2, "hidden_act": "relu"}),
@@ -108,7 +107,7 @@ def test_settings_that_are_left_out_have_transformers_defaults(tmp_path, family)
         ("opt", {"word_embed_proj_dim": 90, "tie_word_embeddings": False}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 300.0}}),
     ],
-    ids=name_of,
+    sample=0,
 )
 def test_other_forms(tmp_path, family, config):
     assert_same_scores(load(write_model(tmp_path, family, **config)), Reference(tmp_path))
@@ -130,15 +129,13 @@ def test_keys_as_the_published_files_have_them(tmp_path, family, config):
     assert_same_scores(load(tmp_path), Reference(tmp_path))
 
 
+@pytest.mark.skipif(EVERYTHING, reason="test_scores_greedy_search_and_beams covers this")
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("family", [*BLOCKS, *VARIANTS])
-def test_on_a_gpu_a_family_runs_or_names_the_kernel_that_it_lacks(tmp_path, family, device):
-    try:
-        generator = load(write_model(tmp_path, family))
-    except plait.Error as error:
-        assert re.search("no (delta_rule|route_by_rules|clamped_swiglu) kernel for the GPU", str(error))
-    else:
-        assert_same_scores(generator, Reference(tmp_path))
+def test_a_family_runs_on_the_stand_in(tmp_path, family, device):
+    generator, reference = load(write_model(tmp_path, family)), Reference(tmp_path)
+    (result,) = generator.generate([PROMPT[:9]], max_new_tokens=4, eos_token_id=[])
+    assert result.log_probs == pytest.approx(reference.target_log_probs(PROMPT[:9], result.tokens), abs=2e-4)
 
 
 def test_the_blocks_and_adapters_on_every_instruction_set(tmp_path):
@@ -208,6 +205,7 @@ def test_mxfp4_experts(tmp_path):
         load(tmp_path)
 
 
+@on_both(sample=0)
 def test_long_rope_keeps_short_and_long_sequences_apart(tmp_path):
     """The model is short up to 75 tokens. Both prompts begin with the same two pages."""
     generator, reference = load(write_model(tmp_path, "phi3")), Reference(tmp_path)

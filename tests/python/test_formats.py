@@ -13,6 +13,7 @@ import plait
 from checkpoints import edit_json, write_model
 from devices import on_both
 from processes import run_python
+from reference import assert_same_results
 from vocabularies import write_byte_level, write_sentencepiece
 
 CHAT = [{"role": "user", "content": "the cat"}]
@@ -104,8 +105,8 @@ def test_beams_find_every_choice_in_order_of_probability(shared, reference):
     assert [each.text for each in result.sequences] == sorted(choices, key=likelihood.get, reverse=True)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
-def test_different_grammars_in_one_batch_give_the_same_bits_as_alone(tmp_path, family):
+@on_both("family", ["llama", "gemma3_text", "lfm2"], sample=0)
+def test_different_grammars_in_one_batch_give_the_same_results_as_alone(tmp_path, device, family):
     write_byte_level(write_model(tmp_path, family))
     formats = [
         {"json_schema": PERSON},
@@ -123,12 +124,12 @@ def test_different_grammars_in_one_batch_give_the_same_bits_as_alone(tmp_path, f
 
     guessing = [options | ({} if "num_beams" in options else {"prompt_lookup_num_tokens": 5}) for options in calls]
     roomy = plait.Generator(tmp_path, threads=1)
-    assert [roomy.submit(prompt, **options).result() for options in guessing] == alone
+    assert_same_results(device, [roomy.submit(prompt, **options).result() for options in guessing], alone)
     assert 0 < roomy.stats().accepted_tokens < roomy.stats().guessed_tokens
 
     tight = plait.Generator(tmp_path, kv_memory=14 * 32 * slow.info.kv_bytes_per_token)
     requests = [tight.submit(prompt, **options) for options in guessing]
-    assert [request.result() for request in requests] == alone
+    assert_same_results(device, [request.result() for request in requests], alone)
 
 
 def test_forced_text_takes_one_step(generator):

@@ -37,6 +37,7 @@ def test_top_logprobs_are_the_models_own(tiny, reference, options):
         assert_are_the_likeliest(sequence.top_logprobs, reference.next_log_probs(PROMPT, sequence.tokens[:-1]), 5)
 
 
+@on_both(sample=0)
 def test_the_prompt_is_scored_whole_and_computed_once(generator, reference):
     for _ in range(2):  # the second time, the prompt is in the cache
         request = generator.submit(PROMPT, prompt_logprobs=True, top_logprobs=3, **LENGTH)
@@ -56,7 +57,7 @@ def test_bad_requests_for_logprobs(generator, tiny_t5):
         plait.Generator(tiny_t5).generate("a", prompt_logprobs=True)
 
 
-@pytest.mark.parametrize(("frequency", "presence"), [(0.7, 0.0), (0.0, 1.5), (-0.4, 0.3)])
+@on_both("frequency,presence", [(0.7, 0.0), (0.0, 1.5), (-0.4, 0.3)], sample=0)
 def test_penalties_by_openais_formula(generator, reference, frequency, presence):
     favoured = PROMPT[:6]  # which must not count as having been written
     bias = [[[token], 8.0] for token in favoured]

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 
 import plait
 from checkpoints import edit_tensors, random_ids, write_model
-from reference import Reference
+from devices import on_both
+from reference import Reference, assert_same_results
 
 PROGRAM = Path(__file__).parents[2] / "build/dev/tests/cpp/mtp_logits"
 NORMS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
@@ -66,9 +67,9 @@ class HeadReference:
         return logits
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+@on_both("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], sample=1)
 @torch.no_grad()
-def test_the_logits_of_every_guess_match_the_reference(tmp_path, family):
+def test_the_logits_of_every_guess_match_the_reference(tmp_path, device, family):
     reference = HeadReference(tmp_path, *write_with_head(tmp_path, family))
     prompt, new_tokens, guesses = random_ids(60), 10, 3
     (result,) = plait.Generator(tmp_path).generate([prompt], max_new_tokens=new_tokens, eos_token_id=[])
@@ -80,14 +81,16 @@ def test_the_logits_of_every_guess_match_the_reference(tmp_path, family):
         done += 1 + [*right, False].index(False)
 
     for prefill_chunk in (512, 25):
-        command = [PROGRAM, tmp_path, *map(str, [prefill_chunk, new_tokens, guesses, *prompt])]
+        command = [PROGRAM, tmp_path, device, *map(str, [prefill_chunk, new_tokens, guesses, *prompt])]
         output = bytearray(subprocess.run(command, check=True, capture_output=True).stdout)
         logits = torch.frombuffer(output, dtype=torch.float32).view(-1, len(expected[0]))
         torch.testing.assert_close(logits, torch.stack(expected), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("limits", [{}, {"prefill_chunk": 9, "max_batch_size": 2}, {"weight_dtype": "int4"}])
-def test_results_have_the_same_bits(tmp_path, limits):
+@on_both("limits", [{}, {"prefill_chunk": 9, "max_batch_size": 2}, {"weight_dtype": "int4"}], sample=0)
+def test_results_are_the_same(tmp_path, device, limits):
+    if device == "cuda" and "weight_dtype" in limits:
+        pytest.skip("a GPU rounds the activations that meet quantised weights, which magnifies any difference")
     write_with_head(tmp_path, "qwen3_5_text")
     plain, generator = plait.Generator(tmp_path, **limits), plait.Generator(tmp_path, draft_model="mtp", **limits)
     prompts = [random_ids(1), random_ids(40), random_ids(75)]
@@ -95,9 +98,24 @@ def test_results_have_the_same_bits(tmp_path, limits):
     for rules in [{}, {"do_sample": True, "seed": 1, "num_return_sequences": 2}, {"prompt_lookup_num_tokens": 3}]:
         expected = plain.generate(prompts, **few, **rules)
         for guesses in (None, 3):
-            assert generator.generate(prompts, num_assistant_tokens=guesses, **few, **rules) == expected
+            results = generator.generate(prompts, num_assistant_tokens=guesses, **few, **rules)
+            assert_same_results(device, results, expected)
     assert 0 < generator.stats().accepted_tokens < generator.stats().guessed_tokens
     assert generator.log_probs(prompts[1:]) == plain.log_probs(prompts[1:])
+
+
+def test_cuda_replayed_steps_guess_as_the_cpus_do(tmp_path):
+    write_with_head(tmp_path, "qwen3_5_text")
+    options = {"sequence_bias": [[[3], 20.0], [[4], 20.0]], "max_new_tokens": 24, "num_assistant_tokens": 2}
+
+    def progress(device):
+        generator = plait.Generator(tmp_path, draft_model="mtp", device=device)
+        (result,) = generator.generate([random_ids(5)], **options)
+        return result.tokens, generator.stats().accepted_tokens, generator.stats().guessed_tokens
+
+    _, accepted, guessed = expected = progress("cpu")
+    assert progress("cuda") == expected
+    assert 0 < accepted < guessed
 
 
 def test_a_checkpoint_without_a_head_is_refused(tmp_path):

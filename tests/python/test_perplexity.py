@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from checkpoints import VOCAB_SIZE, copy_model, edit_tensors, write_model
+from devices import on_both
 from processes import call_plait, error_line
 from reference import model_class
 
@@ -40,14 +41,15 @@ def predictions(folder, window):
     return torch.cat(tokens), torch.cat(rows)
 
 
-def test_the_figures_equal_those_from_transformers(tiny, tmp_path, text_file):
+@on_both()
+def test_the_figures_equal_those_from_transformers(device, tiny, tmp_path, text_file):
     changed = copy_model(tiny, tmp_path / "changed")
     edit_tensors(
         changed, lambda tensors: {name: 0.5 * each if "down_proj" in name else each for name, each in tensors.items()}
     )
     (tokens, own), (_, original) = predictions(changed, 14), predictions(tiny, 14)
     own_loss, original_loss = (torch.nn.functional.nll_loss(each, tokens).item() for each in (own, original))
-    figures = measure(changed, "--reference", tiny, "--input", text_file, "--window", 14)
+    figures = measure(changed, "--reference", tiny, "--input", text_file, "--window", 14, "--device", device)
     del figures["weight_bytes"]
     assert figures == pytest.approx(
         {

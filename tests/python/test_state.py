@@ -6,6 +6,8 @@ import pytest
 
 import plait
 from checkpoints import random_ids, write_model
+from devices import on_both
+from reference import assert_same_results
 from tiny_configs import HYBRIDS
 
 PAGE, WINDOW = 32, 512  # tokens
@@ -27,16 +29,19 @@ def test_a_sequence_of_ten_windows_holds_little_more_than_its_layers_can_see(gem
     assert 1 <= generator.stats().peak_kv_bytes / (seen_tokens * generator.info.kv_bytes_per_token) < 1.05
 
 
-def test_a_prompt_fits_in_a_budget_that_could_not_hold_all_its_tokens(gemma):
+@on_both(sample=0)
+def test_a_prompt_fits_in_a_budget_that_could_not_hold_all_its_tokens(device, gemma):
     prompt, roomy = random_ids(10 * WINDOW), plait.Generator(gemma)
     tight = plait.Generator(gemma, kv_memory=len(prompt) * roomy.info.kv_bytes_per_token // 3, prefill_chunk=128)
-    assert tight.generate([prompt], max_new_tokens=40) == roomy.generate([prompt], max_new_tokens=40)
+    assert_same_results(device, *(each.generate([prompt], max_new_tokens=40) for each in (tight, roomy)))
 
 
-@pytest.mark.parametrize("family", [*HYBRIDS, "llama"])
+@on_both("family", [*HYBRIDS, "llama"], sample=0)
 @pytest.mark.parametrize("prompt_length", [5, 32, 33, 700])
 @pytest.mark.parametrize("answer_length", [1, 27, 150])
-def test_a_second_turn_computes_its_new_tokens_and_at_most_a_page(tmp_path, family, prompt_length, answer_length):
+def test_a_second_turn_computes_its_new_tokens_and_at_most_a_page(
+    tmp_path, device, family, prompt_length, answer_length
+):
     generator = plait.Generator(write_model(tmp_path, family, **LONG))
     history = random_ids(prompt_length)
     history += generator.generate([history], max_new_tokens=answer_length, **ENDLESS)[0].tokens
@@ -45,7 +50,7 @@ def test_a_second_turn_computes_its_new_tokens_and_at_most_a_page(tmp_path, fami
         prompt, before = kept + random_ids(20, seed), generator.stats().computed_tokens
         result = generator.generate([prompt], max_new_tokens=1)
         assert generator.stats().computed_tokens - before <= 20 + PAGE
-        assert result == plait.Generator(tmp_path).generate([prompt], max_new_tokens=1)
+        assert_same_results(device, result, plait.Generator(tmp_path).generate([prompt], max_new_tokens=1))
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

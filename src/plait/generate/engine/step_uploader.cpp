@@ -89,13 +89,15 @@ UploadedStep StepUploader::lay_out(const Step& step) {
   return uploaded;
 }
 
-UploadedStep StepUploader::upload(const Step& step) {
+UploadedStep StepUploader::upload(const Step& step, const TensorView& hidden) {
   UploadedStep uploaded = lay_out(step);
   if (staging_.size() > device_bytes_.size()) {
     device_bytes_ = {};  // Leaves nothing dangling if the allocation below fails.
     device_bytes_ = memory_.array<std::byte>(staging_.size());
     uploaded = lay_out(step);
   }
+  uploaded.decoder.hidden = hidden;
+  shape_.push_back(reinterpret_cast<intptr_t>(hidden.data));
   backend_.copy(device_bytes_.data(), staging_.data(), std::ssize(staging_));
   return uploaded;
 }

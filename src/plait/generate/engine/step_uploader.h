@@ -25,8 +25,8 @@ class StepUploader {
  public:
   explicit StepUploader(const Backend& backend) : backend_(backend) {}
 
-  /// Valid until the next call.
-  UploadedStep upload(const Step& step);
+  /// Valid until the next call. `hidden` is what the step's `hidden_rows` are rows of.
+  UploadedStep upload(const Step& step, const TensorView& hidden = {});
 
   /// Everything that the last step's kernel launches depend on, except page copies. Steps with the same shape have
   /// their lists at the same addresses. As a sequence grows, the shape changes only when a length doubles.

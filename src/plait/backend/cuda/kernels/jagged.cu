@@ -120,17 +120,11 @@ struct JaggedMove {
   std::array<Unit, sizeof(WidestUnit) / sizeof(Unit)> padding{};
 };
 
-template <class Unit>
-struct ZeroUnits {
-  PLAIT_DEVICE void operator()(int64_t /*row*/, int64_t i) const { units[i] = {}; }
-
-  Unit* units;
-};
-
 void move_jagged_rows(const ops::Jagged& call, bool to_dense) {
   const JaggedParts parts(call);
   const int64_t element_bytes = bit_width(call.values.dtype) / 8;
   const int64_t row_bytes = (call.values.rank == 2 ? call.values.width() : 1) * element_bytes;
+  if (!to_dense && !parts.holds_all_rows) queue_zeros(call.values.data, call.values.size() * element_bytes);
   std::array<std::byte, sizeof(WidestUnit)> pattern{};
   for (size_t i = 0; call.padding && i < pattern.size(); ++i) pattern[i] = call.padding.address()[i % element_bytes];
   const uintptr_t addresses =
@@ -140,8 +134,6 @@ void move_jagged_rows(const ops::Jagged& call, bool to_dense) {
     JaggedMove<Unit> move{parts,     static_cast<Unit*>(call.values.data),        static_cast<Unit*>(call.dense.data),
                           row_units, parts.extents[parts.levels - 1] * row_units, to_dense};
     std::memcpy(move.padding.data(), pattern.data(), pattern.size());
-    if (!to_dense && !parts.holds_all_rows && call.values.size() > 0)
-      for_elements(1, call.values.shape[0] * row_units, ZeroUnits<Unit>{move.values});
     if (call.dense.size() > 0) for_elements(parts.count, move.part_units, move);
   });
 }

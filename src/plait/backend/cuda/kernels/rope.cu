@@ -122,11 +122,8 @@ struct RopeOperand {
   }
 
   static PLAIT_DEVICE void store_at(const View::Element& first, const FloatVector& x) {
-    if (first.dtype != DType::f32)
-      return store_quad(&first.as<uint16_t>(),
-                        first.dtype == DType::bf16 ? narrow_vector<Bf16>(x) : narrow_vector<F16>(x));
-    store_quad(&first.as<float>(), {bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])});
-    store_quad(&first.as<float>() + 4, {bits_of(x[4]), bits_of(x[5]), bits_of(x[6]), bits_of(x[7])});
+    if (first.dtype == DType::f32) return store_vector(&first.as<float>(), x);
+    first.dtype == DType::bf16 ? store_vector(&first.as<Bf16>(), x) : store_vector(&first.as<F16>(), x);
   }
 
   void* data;
