@@ -67,6 +67,29 @@ struct HeldMessages {
   std::vector<Recv> recvs;
 };
 
+Work start_call(Communicator& self, const HeldCall& call) {
+  if (const auto gpu = call.arrays.gpu()) {
+    const Stream stream = callers_stream(*gpu);
+    return interruptibly([&] { return self.enqueue(call, stream); });
+  }
+  const WithoutGil released;
+  return self.start(call);
+}
+
+Work start_messages(Communicator& self, const HeldMessages& batch) {
+  if (const auto gpu = batch.arrays.gpu()) {
+    const Stream stream = callers_stream(*gpu);
+    return interruptibly([&] { return self.enqueue(batch.sends, batch.recvs, stream); });
+  }
+  const WithoutGil released;
+  return self.start(batch.sends, batch.recvs);
+}
+
+/// Ends a blocking call on a GPU. As on the host, Ctrl-C makes every rank fail.
+void finish_on_gpu(Communicator& self, const Work& work) {
+  interruptibly([&] { CommunicatorControl(self).guard([&] { work.wait(); }); });
+}
+
 /// The mean seconds of a call, with no Python between one and the next.
 template <class Body>
 double time_calls(int calls, const Body& body) {
@@ -118,10 +141,11 @@ void bind_communicator(nb::module_& module) {
           "start_barrier",
           [](Communicator& self, double timeout) { return CommunicatorControl(self).start_barrier(positive(timeout)); },
           nb::call_guard<WithoutGil>())
-      .def("run", [](Communicator& self, const HeldCall& call) { interruptibly([&] { self.run(call); }); })
-      .def(
-          "start", [](Communicator& self, const HeldCall& call) { return self.start(call); },
-          nb::call_guard<WithoutGil>())
+      .def("run",
+           [](Communicator& self, const HeldCall& call) {
+             call.arrays.gpu() ? finish_on_gpu(self, start_call(self, call)) : interruptibly([&] { self.run(call); });
+           })
+      .def("start", start_call)
       .def("time", [](Communicator& self, const HeldCall& call,
                       int calls) { return time_calls(calls, [&] { self.run(call); }); })
       .def(
@@ -129,11 +153,16 @@ void bind_communicator(nb::module_& module) {
           [](Communicator& self, HeldCall& call, nb::handle scratch) {
             std::optional<Output> chosen;
             if (!scratch.is_none()) chosen = call.arrays.output("plan", "scratch", scratch);
+            require(!call.arrays.gpu(), "plan: the arrays must be on the CPU");
             return interruptibly([&] { return self.plan(call, chosen); });
           },
           "call"_a, "scratch"_a.none())
       .def("exchange",
            [](Communicator& self, const HeldMessages& batch) {
+             if (batch.arrays.gpu()) {
+               finish_on_gpu(self, start_messages(self, batch));
+               return batch.recvs.empty() ? kAnyRank : batch.recvs[0].peer;
+             }
              return interruptibly([&] {
                if (batch.sends.empty() && batch.recvs.size() == 1) {
                  return self.recv(batch.recvs[0].out, batch.recvs[0].peer, batch.recvs[0].tag);
@@ -142,10 +171,7 @@ void bind_communicator(nb::module_& module) {
                return kAnyRank;
              });
            })
-      .def(
-          "start_exchange",
-          [](Communicator& self, const HeldMessages& batch) { return self.start(batch.sends, batch.recvs); },
-          nb::call_guard<WithoutGil>())
+      .def("start_exchange", start_messages)
       .def("time_exchange",
            [](Communicator& self, const HeldMessages& batch, int calls) {
              return time_calls(calls, [&] { self.batch_send_recv(batch.sends, batch.recvs); });

@@ -37,7 +37,9 @@ add_library(plait_portable OBJECT
   parallel/dispatcher.cpp
   parallel/exchange.cpp
   parallel/exchange_windows.cpp
+  parallel/gpu_exchange.cpp
   parallel/matmul.cpp
+  parallel/route.cpp
   generate/generator.cpp
   generate/cache/kv_cache.cpp
   generate/cache/page_pool.cpp
@@ -71,6 +73,7 @@ add_library(plait_portable OBJECT
   generate/engine/step_writer.cpp
   generate/engine/tuner.cpp
   generate/engine/validate_request.cpp
+  generate/engine/working_memory.cpp
   generate/search/beam_search.cpp
   generate/search/biases.cpp
   generate/search/constraint.cpp

@@ -36,7 +36,8 @@ add_executable(plait_tests
   support/mirror.cpp
   support/tiny_model.cpp
   tables_test.cpp
-  token_matcher_test.cpp)
+  token_matcher_test.cpp
+  comm/gpu_test.cpp)
 plait_link_objects(plait_tests)
 target_link_libraries(plait_tests PRIVATE GTest::gtest_main)
 target_compile_options(plait_tests PRIVATE -O1)

@@ -35,7 +35,14 @@ def share(array: Array) -> Array:
     except (RuntimeError, BufferError) as error:
         if "float8" in str(error):
             raise TypeError(f"a tensor of {array.dtype} needs PyTorch 2.10 or later") from error
-        raise TypeError(f"a tensor must be dense and on the CPU, got a {array.layout} one on {array.device}") from error
+        got = f"a {array.layout} one on {array.device}"
+        raise TypeError(f"a tensor must be dense, and on the CPU or a GPU; got {got}") from error
+
+
+def stream_on(gpu: int) -> int:
+    """The address of PyTorch's current stream, or if PyTorch is not using GPUs, of the default stream."""
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_stream(gpu).cuda_stream) if torch and torch.cuda.is_initialized() else 0
 
 
 def is_tensor(array: Array) -> bool:
@@ -78,12 +85,14 @@ def allocate(shape: int | Sequence[int], dtype: DType, allocate_bytes: Callable[
 
 
 def view_bytes(memory: Array, shape: Sequence[int], dtype: str, *, as_tensor: bool) -> Array:
-    """NumPy bytes as an array whose type has this name of Plait's."""
+    """Bytes, of NumPy or PyTorch, as an array whose type has this name of Plait's."""
     name = _LONG_NAMES.get(dtype, dtype)
     if not as_tensor:
         return memory.view(name).reshape(shape)
     import torch
 
+    if is_tensor(memory):
+        return memory.view(getattr(torch, name)).view(shape)
     if len(memory) == 0:
         return torch.empty(shape, dtype=getattr(torch, name), device="cpu")
     return torch.frombuffer(memory, dtype=getattr(torch, name)).view(shape).detach()

@@ -23,25 +23,20 @@ def _numbers(name: str, values: Counts) -> list[int]:
         raise TypeError(f"{name} must be a list of integers, got {values!r}") from None
 
 
-def _messages(sends: Iterable[Message], recvs: Iterable[Message]) -> _native.Messages:
-    def complete(array: Array, peer: int | None, tag: int = 0) -> tuple[Array, int, int]:
-        if peer == _ANY_RANK:
-            raise ValueError(f"peer must be a rank, or for a receive from any, None; got {peer}")
-        return share(array), _ANY_RANK if peer is None else peer, tag
-
-    return _native.Messages([complete(*send) for send in sends], [complete(*recv) for recv in recvs])
-
-
 class Communicator:
     """A group of ranks, from `init`, `join`, `from_torch` or `split`.
 
     All ranks make the same collective calls in the same order. With `async_op`, a call returns a `Work` at once.
     A bad argument raises `ValueError` or `TypeError`, and the call counts as never made. Anything else raises
     `CommError` on every rank, after which the communicator refuses all calls.
+
+    Calls on CUDA arrays go through NCCL, on PyTorch's current stream. With `async_op`, such a call returns once the
+    other ranks have made theirs and it is queued.
     """
 
     def __init__(self, native: _native.Communicator) -> None:
         self._native = native
+        self._share = share
         self._in_flight = InFlight()
         close_when_dropped(self, partial(native.close, False), self._in_flight)
 
@@ -164,14 +159,14 @@ class Communicator:
     def recv(self, out: Array, peer: int | None = None, *, tag: int = 0, async_op: Literal[True]) -> Work: ...
     def recv(self, out: Array, peer: int | None = None, *, tag: int = 0, async_op: bool = False) -> int | Work:
         """Receive from `peer`, or from any rank, and return the sender."""
-        batch = _messages([], [(out, peer, tag)])
+        batch = self._messages([], [(out, peer, tag)])
         return self._track(self._native.start_exchange(batch), batch) if async_op else self._native.exchange(batch)
 
     def batch_send_recv(
         self, *, sends: Iterable[Message] = (), recvs: Iterable[Message] = (), async_op: bool = False
     ) -> Work | None:
         """Each item is (array, peer) or (array, peer, tag). None of them waits for another."""
-        batch = _messages(sends, recvs)
+        batch = self._messages(sends, recvs)
         if async_op:
             return self._track(self._native.start_exchange(batch), batch)
         self._native.exchange(batch)
@@ -238,12 +233,20 @@ class Communicator:
         counts: Any = None,
         offsets: Counts = None,
     ) -> _native.Call:
-        shared = share(out)
-        call = _native.Call(operation, shared, shared if x is out else share(x), op, root)
+        shared = self._share(out)
+        call = _native.Call(operation, shared, shared if x is out else self._share(x), op, root)
         if counts is not None or offsets is not None:
             cut = call.cut_input if operation.endswith("scatter") else call.cut_output
             cut(_numbers("counts", counts), _numbers("offsets", offsets))
         return call
+
+    def _messages(self, sends: Iterable[Message], recvs: Iterable[Message]) -> _native.Messages:
+        def complete(array: Array, peer: int | None, tag: int = 0) -> tuple[Array, int, int]:
+            if peer == _ANY_RANK:
+                raise ValueError(f"peer must be a rank, or for a receive from any, None; got {peer}")
+            return self._share(array), _ANY_RANK if peer is None else peer, tag
+
+        return _native.Messages([complete(*send) for send in sends], [complete(*recv) for recv in recvs])
 
     def _cut_exchange(
         self,

@@ -9,12 +9,20 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend as TorchBackend
 from torch._C._distributed_c10d import DebugLevel, Store, get_debug_level
 
+from plait.comm._arrays import share
 from plait.comm._starting import over_store
 from plait.distributed._calls import Calls
 from plait.distributed._uncompiled import uncompiled
 from plait.distributed._work import Backlog
 
 _CPU = torch.device("cpu")
+
+
+def _share_from_cpu(tensor: torch.Tensor | None) -> Any:
+    """PyTorch expects calls on a GPU to be ordered with streams in its own way, which its "nccl" backend does."""
+    if tensor is not None and tensor.is_cuda:
+        raise ValueError(f'the "plait" backend takes CPU tensors, got one on {tensor.device}')
+    return share(tensor)
 
 
 # mypy: disable-error-code="override, assignment, misc"
@@ -45,6 +53,7 @@ class Group(Calls, dist.ProcessGroup):
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._comm = over_store(store, rank, size, timeout.total_seconds())
+        self._comm._share = _share_from_cpu
         self._backlog = Backlog()
         self._store = store
         self._name = self._description = ""

@@ -11,16 +11,9 @@ from plait import ops
 from plait.comm import Communicator
 from plait.nn import _spread
 from plait.ops._matmul import GATES, Activation, GatedActivation
+from plait.ops._mixture import mix_experts
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
-
-
-def mix_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, **options: Any) -> Tensor:
-    """Each token's weighted sum of its experts' results. `w1`, `w2` and the options are those of `ops.ffn`."""
-    routed = ops.moe_permute(x, expert_ids, w1.shape[0])
-    # Rows of unrouted pairs come last, are zero and are never read again, so the last expert may as well have them.
-    ends = torch.cat([routed.counts[:-1].cumsum(0), routed.counts.new_full((1,), routed.rows.shape[0])])
-    return ops.moe_unpermute(ops.ffn(routed.rows, w1, w2, ends=ends, **options), routed.row_of, weights=weights)
 
 
 class MoE(torch.nn.Module):
@@ -90,7 +83,8 @@ class MoE(torch.nn.Module):
         if self.comm:
             y = self._mix_across_ranks(self.comm, tokens, ids, weights).view(x.shape)
         else:
-            y = mix_experts(tokens, ids, weights, self.up.mT, self.down.mT, activation=self.activation).view(x.shape)
+            up, down = self.up.mT, self.down.mT
+            y = mix_experts(tokens, ids, weights, up, down, activation=self.activation, trusted=True).view(x.shape)
         if not return_loss:
             return y
         count = max(tokens.shape[0], 1)
@@ -106,8 +100,8 @@ class MoE(torch.nn.Module):
         up, down = self.up.mT, self.down.mT
         if self._in_ddp:  # An expert's gradient has every rank's loss in it, and DDP's are their mean.
             up, down = (_spread.ScaleGradient.apply(each, 1 / comm.size) for each in (up, down))
-        if torch.is_autocast_enabled("cpu"):
-            x = x.to(torch.get_autocast_dtype("cpu"))
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
         if torch.is_grad_enabled() and not x.requires_grad:  # Other ranks may need this one for their gradients.
             x = x.detach().requires_grad_()
         trip = _spread.Trip(_spread.exchanges_for(comm, x, self.router.out_features, self.top_k), x, ids)

@@ -24,12 +24,14 @@ _shared: WeakKeyDictionary[Communicator, dict[object, Exchanges]] = WeakKeyDicti
 
 def exchanges_for(comm: Communicator, x: Tensor, num_experts: int, top_k: int) -> Exchanges:
     """With room for the rank that has the most tokens."""
-    comm.all_reduce(most := torch.tensor([len(x)]), op="max")
-    known, key = _shared.setdefault(comm, {}), (num_experts, top_k, x.shape[1], x.dtype)
+    comm.all_reduce(most := torch.tensor([len(x)], device="cpu"), op="max")
+    known, key = _shared.setdefault(comm, {}), (num_experts, top_k, x.shape[1], x.dtype, x.device)
     if key not in known or known[key].max_tokens < most:
         room = 1 << max(int(most) - 1, 0).bit_length()
         tokens, weights = (
-            ExpertExchange(comm, num_experts=num_experts, hidden=width, top_k=top_k, max_tokens=room, dtype=dtype)
+            ExpertExchange(
+                comm, num_experts=num_experts, hidden=width, top_k=top_k, max_tokens=room, dtype=dtype, device=x.device
+            )
             for width, dtype in ((x.shape[1], x.dtype), (top_k, torch.float32))
         )
         known[key] = Exchanges(tokens, weights, room)
@@ -69,7 +71,7 @@ class Combine(torch.autograd.Function):
         (rows, weights), exchanges, ids = ctx.saved_tensors, ctx.trip.exchanges, ctx.trip.expert_ids
         dy_rows = exchanges.tokens.dispatch(dy.contiguous(), ids).rows.float()
         arrived = exchanges.weights.dispatch(weights.contiguous(), ids)
-        k = arrived.origin[:, 2:].long()
+        k = arrived.origin[:, 2:].to(dy.device, torch.int64)
         dweights = torch.zeros_like(arrived.rows).scatter_(1, k, (dy_rows * rows).sum(1, keepdim=True))
         return (dy_rows * arrived.rows.gather(1, k)).to(rows.dtype), exchanges.weights.combine(dweights, arrived), None
 

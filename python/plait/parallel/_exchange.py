@@ -21,11 +21,25 @@ class QuantizedRows(NamedTuple):
     scale: Array
 
 
-class Received:
-    """A row for each pair (token, k) that came here, by local expert, source rank, token and k. They stay valid."""
+def _bytes_beside(tensor: Array, size: int) -> Array:
+    if not is_tensor(tensor):
+        raise TypeError(f"an exchange on a GPU takes PyTorch's tensors, got {type(tensor).__name__}")
+    import torch
 
-    def __init__(self, native: _native.Received, tokens: int, *, as_tensors: bool, quantized: bool) -> None:
+    return tensor.new_empty(size, dtype=torch.uint8)
+
+
+class Received:
+    """A row for each pair (token, k) that came here, by local expert, source rank, token and k. They stay valid.
+
+    All but `rows` is on the CPU, whatever the exchange's device.
+    """
+
+    def __init__(
+        self, native: _native.Received, tokens: int, on_gpu: list[Array], *, as_tensors: bool, quantized: bool
+    ) -> None:
         self._native, self._tokens, self._as_tensors, self._quantized = native, tokens, as_tensors, quantized
+        self._on_gpu = dict(zip(("rows", "scales"), on_gpu, strict=False))
 
     @cached_property
     def rows(self) -> Array:
@@ -58,7 +72,9 @@ class Received:
         memory, shape, dtype = self._native.part(name)
         is_fp8 = dtype.startswith("e")
         dtype = "uint8" if is_fp8 and not self._as_tensors else dtype
-        return view_bytes(memory.copy() if copy else memory, shape, dtype, as_tensor=self._as_tensors)
+        return view_bytes(
+            memory.copy() if copy else self._on_gpu.get(name, memory), shape, dtype, as_tensor=self._as_tensors
+        )
 
 
 class Pending(Generic[_T]):
@@ -81,6 +97,8 @@ class ExpertExchange:
 
     With N ranks, rank r has the experts from `r * num_experts / N`. `smooth`, f32 `[num_experts, hidden]`, multiplies
     rows before int8 quantisation. A bad argument makes every rank raise, and later calls are refused.
+
+    On a GPU, such as `device="cuda:1"`, it takes PyTorch's tensors, and works on the current stream.
     """
 
     def __init__(
@@ -94,11 +112,14 @@ class ExpertExchange:
         dtype: DType = "bf16",
         quant: Quant | None = None,
         smooth: Array = None,
+        device: object = "cpu",
     ) -> None:
         with failing_together(comm):
             self._hidden, self._dtype, self._quantized = hidden, short_name(dtype), quant is not None
             sizes = {"num_experts": num_experts, "hidden": hidden, "top_k": top_k, "max_tokens": max_tokens}
-            kinds = {"dtype": self._dtype, "quant": "mxfp8_e5m2" if quant == "mxfp8" else quant, "smooth": smooth}
+            kinds = {"dtype": self._dtype, "quant": "mxfp8_e5m2" if quant == "mxfp8" else quant, "device": str(device)}
+            kinds["smooth"] = smooth.cpu() if getattr(smooth, "is_cuda", False) else smooth
+            self._on_gpu = kinds["device"] != "cpu"
             self._native = _native.Exchange(comm._native, sizes | kinds, to_dlpack)
         close_when_dropped(self, self._native.close)
 
@@ -116,13 +137,18 @@ class ExpertExchange:
         An id of -1 is not sent, nor is one that a `mask` of `[B]` or `[B, top_k]` makes false.
         """
         threads = threads_for(x)
-        self._send(
-            lambda: self._native.send_dispatch({"x": x, "expert_ids": expert_ids, "mask": mask}, to_dlpack, threads)
-        )
+        on_gpu: list[Array] = []
+
+        def allocate(size: int) -> int:
+            on_gpu.append(_bytes_beside(x, size))
+            return int(on_gpu[-1].data_ptr())
+
+        arguments = {"x": x, "expert_ids": expert_ids, "mask": mask}
+        self._send(lambda: self._native.send_dispatch(arguments, to_dlpack, threads, allocate))
 
         def receive() -> Received:
             native = self._native.receive_dispatch(threads)
-            return Received(native, x.shape[0], as_tensors=is_tensor(x), quantized=self._quantized)
+            return Received(native, x.shape[0], on_gpu, as_tensors=is_tensor(x), quantized=self._quantized)
 
         return Pending(receive) if async_op else receive()
 
@@ -144,7 +170,8 @@ class ExpertExchange:
         def send() -> Array:
             if not isinstance(received, Received):
                 raise TypeError(f"combine: received must be what dispatch gave, got {type(received).__name__}")
-            memory = self._native.allocate(received._tokens * self._hidden * _native.element_bytes(self._dtype))
+            size = received._tokens * self._hidden * _native.element_bytes(self._dtype)
+            memory = _bytes_beside(expert_out, size) if self._on_gpu else self._native.allocate(size)
             out = view_bytes(memory, [received._tokens, self._hidden], self._dtype, as_tensor=is_tensor(expert_out))
             arguments = {"expert_out": expert_out, "out": out, "weights": weights, "shared": shared}
             self._native.send_combine(received._native, arguments, to_dlpack, threads)

@@ -31,6 +31,9 @@ add_library(plait_comm OBJECT
   collective/rounds.cpp
   collective/sequencer.cpp
   collective/traits.cpp
+  gpu/gpu_calls.cpp
+  gpu/gpu_link.cpp
+  gpu/transfers.cpp
   p2p/matcher.cpp
   p2p/p2p_engine.cpp
   p2p/pipe.cpp

@@ -33,7 +33,8 @@ constexpr DType dtype_of() {
   return sizeof(T) == 1 ? uint8 : sizeof(T) == 2 ? uint16 : sizeof(T) == 4 ? uint32 : uint64;
 }
 
-/// Consecutive elements in host memory, which someone else owns. A vector, array or span of numbers converts to it.
+/// Consecutive elements, which someone else owns. A vector, array or span of numbers converts to it. They are in host
+/// memory, except for `Communicator::enqueue`.
 template <class Void>
 struct Elements {
   Elements() = default;

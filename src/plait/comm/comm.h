@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "plait/comm/call.h"
+#include "plait/core/tensor.h"
 
 namespace plait::comm {
 
@@ -110,6 +111,13 @@ class PLAIT_API Communicator {
   /// No send or receive of the batch waits for another.
   void batch_send_recv(std::span<const Send> sends, std::span<const Recv> recvs);
   Work start(std::span<const Send> sends, std::span<const Recv> recvs);
+
+  /// For buffers in the GPU `stream.gpu`, which must be this rank's alone. These wait until the other ranks have made
+  /// their calls, and then queue the work on `stream.cuda`, or else on the default stream. Only the result's `wait`
+  /// tells whether it succeeded. The first such call loads NCCL, and needs all ranks.
+  Work enqueue(const Call& call, const Stream& stream);
+  /// Each message must have a peer, and tag 0.
+  Work enqueue(std::span<const Send> sends, std::span<const Recv> recvs, const Stream& stream);
 
   /// The ranks of one colour, ordered by key and then by rank. Every rank calls it; those with no colour get nothing.
   std::optional<Communicator> split(std::optional<int64_t> color, int64_t key = 0);

@@ -1,9 +1,19 @@
 #include <algorithm>
 
 #include "plait/comm/comm.h"
+#include "plait/comm/communicator_control.h"
 #include "plait/comm/communicator_impl.h"
 
 namespace plait::comm {
+namespace {
+
+Work on_stream(const Stream& stream, FunctionRef<Work()> enqueue) {
+  std::optional<Work> work;
+  device_collectives().run({.gpu = stream.gpu, .cuda = stream.cuda.value_or(nullptr)}, [&] { work = enqueue(); });
+  return std::move(work).value();
+}
+
+}  // namespace
 
 /// A call that is checked, and kept to be run later.
 class PlanImpl {
@@ -102,6 +112,20 @@ Work Communicator::start(std::span<const Send> sends, std::span<const Recv> recv
   return Work(impl().p2p.start(sends, recvs, impl_));
 }
 
+Work Communicator::enqueue(const Call& call, const Stream& stream) {
+  const CommunicatorControl control(*this);
+  return on_stream(stream, [&] { return control.enqueue(call); });
+}
+
+Work Communicator::enqueue(std::span<const Send> sends, std::span<const Recv> recvs, const Stream& stream) {
+  CommunicatorImpl& self = impl();
+  return on_stream(stream, [&] {
+    std::shared_ptr<WorkImpl> work;
+    self.sequencer.run([&] { work = self.gpu_calls.enqueue(sends, recvs, impl_); });
+    return Work(work);
+  });
+}
+
 std::optional<Communicator> Communicator::split(std::optional<int64_t> color, int64_t key) {
   return impl().split(color, key, impl().group->settings());
 }
@@ -160,7 +184,7 @@ SharedArray Communicator::empty(int64_t count, DType dtype) const {
 
 void Communicator::close(bool wait) {
   if (!impl_ || !impl_->process.is_this_one()) return;
-  if (wait && !impl_->sequencer.is_running_here()) impl_->sequencer.run([] {});
+  if (wait && !impl_->sequencer.is_running_here()) impl_->sequencer.run([&] { impl_->gpu_calls.finish(); });
   impl_->leave();
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plait/comm/communicator_impl.h"
+#include "plait/comm/gpu/transfers.h"
 
 namespace plait::comm {
 
@@ -60,5 +61,27 @@ void CommunicatorControl::await_local_ranks(std::string_view call, FunctionRef<b
 }
 
 void CommunicatorControl::notify(int rank) const { impl_.group->control_block(rank).event.notify(); }
+
+int CommunicatorControl::usual_gpu() const {
+  return impl_.group->topology().local_rank_of(impl_.group->rank()) % device_collectives().count_gpus();
+}
+
+Work CommunicatorControl::enqueue(const Call& call) const {
+  const CallLayout layout(call, impl_.group->rank(), impl_.group->size());
+  std::shared_ptr<WorkImpl> work;
+  impl_.sequencer.run([&] { work = impl_.gpu_calls.enqueue(layout, communicator_.impl_); });
+  return Work(work);
+}
+
+Work CommunicatorControl::enqueue_agreed(std::string_view name, FunctionRef<void()> agree,
+                                         FunctionRef<void()> queue) const {
+  return Work(impl_.gpu_link.watch(name, agree, queue, communicator_.impl_));
+}
+
+void CommunicatorControl::launch(const Call& call) const {
+  const int rank = impl_.group->rank();
+  const int ranks = impl_.group->size();
+  impl_.gpu_link.launch(traits(call.operation).name, transfers_for(CallLayout(call, rank, ranks), rank, ranks));
+}
 
 }  // namespace plait::comm

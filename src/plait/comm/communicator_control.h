@@ -53,6 +53,17 @@ class CommunicatorControl {
   /// Wakes a rank on this host, in case it is sleeping in `await_local_ranks`.
   void notify(int rank) const;
 
+  // GPUs.
+  /// The GPU that this rank uses unless told otherwise: the ranks of a host take its GPUs in turn.
+  int usual_gpu() const;
+  /// As the communicator's, but on the stream of the back end's `run` that this thread is in, as are the next two.
+  Work enqueue(const Call& call) const;
+  /// For many collectives that are compared only once, and so can be part of a graph. `agree` must make sure, through a
+  /// collective of the hosts, that all ranks will queue the same ones. Then `queue` may call `launch`. The ranks must
+  /// have connected their GPUs, by an `enqueue`.
+  Work enqueue_agreed(std::string_view name, FunctionRef<void()> agree, FunctionRef<void()> queue) const;
+  void launch(const Call& call) const;
+
  private:
   Communicator& communicator_;
   CommunicatorImpl& impl_;

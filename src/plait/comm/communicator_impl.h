@@ -2,6 +2,7 @@
 
 #include "plait/comm/collective/collectives.h"
 #include "plait/comm/collective/sequencer.h"
+#include "plait/comm/gpu/gpu_calls.h"
 #include "plait/comm/p2p/p2p_engine.h"
 
 namespace plait::comm {
@@ -21,9 +22,11 @@ class CommunicatorImpl {
   /// Makes the calls under way fail, and waits until they have.
   void leave() {
     if (!process.is_this_one()) return;
+    gpu_link.forget_finished_calls();
     watchdog.leave();
     if (!sequencer.is_running_here()) sequencer.stop();
     p2p.stop();
+    gpu_link.stop();
   }
 
   const Process process;
@@ -31,6 +34,8 @@ class CommunicatorImpl {
   Watchdog watchdog;
   Collectives collectives;
   P2pEngine p2p;
+  GpuLink gpu_link{*group, watchdog};
+  GpuCalls gpu_calls{*group, watchdog, collectives, p2p, gpu_link};
   Sequencer sequencer;
 
  private:

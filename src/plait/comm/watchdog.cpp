@@ -117,6 +117,13 @@ void Watchdog::await(const CallContext& context, FunctionRef<int()> awaited, Fun
   }
 }
 
+void Watchdog::check_peers(const CallContext& context, FunctionRef<bool(int)> needs) {
+  const std::vector<int> departed_ranks = departed();
+  check(context);
+  fail_if_departed_is_needed(context, departed_ranks, group_.rank(), needs);
+  check_reports(context);
+}
+
 std::vector<int> Watchdog::departed() const {
   const std::vector<int> disconnected = group_.world()->disconnected();
   std::vector<int> ranks;

@@ -66,6 +66,9 @@ class Watchdog {
     if (control_block_.alarm) check_failures(context);
   }
 
+  /// Checks once for all that ends a wait, but for the timeout. `needs` is as for `await`.
+  void check_peers(const CallContext& context, FunctionRef<bool(int)> needs);
+
   /// Like `check`, but the error says that the communicator was closed, or had failed, before the call.
   void check_before_call(const CallContext& context) {
     if (control_block_.alarm) refuse_new_call(context);

@@ -1,3 +1,4 @@
+#include "plait/backend/interface/device_collectives.h"
 #include "plait/core/threads.h"
 #include "plait/ops/checker.h"
 #include "plait/ops/ops.h"
@@ -5,7 +6,8 @@
 namespace plait::ops {
 namespace {
 
-void quantize_mx(const Checker& check, const Quantize& call, Stream stream) {
+void quantize_mx(const Quantize& call, Stream stream) {
+  const Checker check("quantize", call.x, stream);
   const auto& [values, scale, offset] = call.out;
   check("x", call.x).given().floats().of_rank(2, "[rows, width] for MXFP8");
   check("out", values).of_shape(call.x).contiguous();
@@ -15,6 +17,11 @@ void quantize_mx(const Checker& check, const Quantize& call, Stream stream) {
       .of_shape({call.x.shape[0], mx_scales(call.x.width())})
       .contiguous();
   check.that(call.choose_scale && !offset, "MXFP8 chooses its scales, and has no offset");
+  if (!in_host_memory(call.x)) {
+    return check.launch(0, [&](const Backend&) {
+      device_collectives().quantize_rows({.x = call.x, .out = call.out.values, .scales = call.out.scale});
+    });
+  }
   launch(stream, call.x.size(), [&](const HostBackend& backend) {
     parallel_for(call.x.shape[0], [&](int64_t row) {
       backend.quantize_token({.x = call.x[row], .out = call.out.values[row], .scales = call.out.scale.address(row)});
@@ -25,9 +32,8 @@ void quantize_mx(const Checker& check, const Quantize& call, Stream stream) {
 }  // namespace
 
 void quantize(const Quantize& call, Stream stream) {
+  if (call.out.values.dtype == DType::e4m3 || call.out.values.dtype == DType::e5m2) return quantize_mx(call, stream);
   const Checker check("quantize");
-  if (call.out.values.dtype == DType::e4m3 || call.out.values.dtype == DType::e5m2)
-    return quantize_mx(check, call, stream);
   const TensorView& x = call.x;
   check("x", x).given().floats();
   check("scale", call.out.scale).given();

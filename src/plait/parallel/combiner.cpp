@@ -6,26 +6,10 @@ namespace plait::parallel {
 
 constexpr int64_t kTag = 2;  // Follows the dispatcher's tags.
 
-void Combiner::check(const Route* route, const Combine& call) const {
-  const ExchangeOptions& options = context_.options;
+void Combiner::send(const std::shared_ptr<const Route>& route, const Combine& call, Stream stream) {
   const ops::Checker check("combine");
   check.that(!route_, "the last one has not been received yet");
-  check.that(route != nullptr && route->exchange == context_.serial,
-             "received must come from this exchange's dispatch");
-  const int64_t tokens = std::ssize(route->experts) / options.top_k;
-  check("expert_out", call.expert_out)
-      .given()
-      .of_type(options.dtype)
-      .of_shape({route->bounds.back(), options.hidden})
-      .contiguous();
-  check("out", call.out).given();
-  check.output("out", call.out, {tokens, options.hidden});
-  check("weights", call.weights).floats().of_shape({tokens, options.top_k});
-  check("shared", call.shared).floats().of_shape({tokens, options.hidden});
-}
-
-void Combiner::send(const std::shared_ptr<const Route>& route, const Combine& call, Stream stream) {
-  check(route.get(), call);
+  check_combine(check, route.get(), call, context_.options, context_.serial);
   route_ = route;
   call_ = call;
   ++round_;
@@ -72,9 +56,7 @@ void Combiner::receive(Stream stream) {
   messages_.wait();
   context_.await_neighbours("combine", round_, [&](int peer) -> const ReadyFlag& { return flag_of(peer); });
   for (int peer = 0; peer < context_.ranks; ++peer) {
-    require<comm::CommError>(peer == context_.rank || flag_of(peer).payload[0] == route_->round,
-                             "combine: the ranks disagree: rank ", context_.rank, " combines dispatch ", route_->round,
-                             ", but rank ", peer, " dispatch ", flag_of(peer).payload[0]);
+    if (peer != context_.rank) compare_rounds(*route_, context_.rank, peer, flag_of(peer).payload[0]);
   }
   std::vector<const std::byte*> rows(route_->experts.size());
   for (int64_t pair = 0; pair < std::ssize(rows); ++pair) rows[pair] = result_of(pair);

@@ -14,7 +14,6 @@ class Combiner {
   void receive(Stream stream);
 
  private:
-  void check(const Route* route, const Combine& call) const;
   void send_to(int peer, const Backend& backend);
   void expect_from(int remote_peer);
   const std::byte* result_of(int64_t pair) const;

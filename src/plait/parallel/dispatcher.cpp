@@ -19,25 +19,12 @@ std::array<comm::Output, 2> body_of(const Inbox& inbox) {
 
 }  // namespace
 
-void Dispatcher::check(const Dispatch& call) const {
-  const ExchangeOptions& options = context_.options;
+void Dispatcher::send(const Dispatch& call, Stream stream) {
   const ops::Checker check("dispatch");
   check.that(!route_, "the last one has not been received yet");
-  const int64_t tokens = call.x.shape[0];
-  check("x", call.x).given().of_type(options.dtype).of_shape({tokens, options.hidden}).contiguous();
-  check.that(tokens <= options.max_tokens, "x must have at most max_tokens = ", options.max_tokens, " rows, got ",
-             tokens);
-  check("expert_ids", call.expert_ids).given().of_shape({tokens, options.top_k}).within({-1, options.num_experts});
-  check("mask", call.mask)
-      .of_type(DType::boolean)
-      .of_shape(call.mask.rank == 1 ? ops::Shape{tokens} : ops::Shape{tokens, options.top_k});
-}
-
-void Dispatcher::send(const Dispatch& call, Stream stream) {
-  check(call);
+  check.that(!call.allocate, "allocate is only for a GPU");
+  route_ = start_route(check, call, context_.options, context_.serial, ++round_);
   x_ = call.x;
-  route_ = std::make_shared<Route>(Route{.exchange = context_.serial, .round = ++round_});
-  sort_pairs(call);
   write_inboxes(stream);
   for (int peer = 0; peer < context_.ranks; ++peer) {
     const Inbox inbox = context_.windows.inbox(peer, context_.rank, round_);
@@ -51,23 +38,6 @@ void Dispatcher::send(const Dispatch& call, Stream stream) {
   }
   flags_.start(context_.comm);
   bodies_.start(context_.comm);
-}
-
-void Dispatcher::sort_pairs(const Dispatch& call) {
-  Route& route = *route_;
-  route.first_slots.resize(context_.options.num_experts + 1);
-  for (int64_t token = 0; token < x_.shape[0]; ++token) {
-    for (int64_t k = 0; k < context_.options.top_k; ++k) {
-      const bool sent = !call.mask || *call.mask.address(token, call.mask.rank == 1 ? 0 : k) != std::byte{0};
-      const auto expert = static_cast<int32_t>(sent ? index_of(call.expert_ids, token, k) : -1);
-      route.experts.push_back(expert);
-      route.slots.push_back(expert >= 0 ? route.first_slots[expert + 1]++ : -1);
-    }
-  }
-  std::partial_sum(route.first_slots.begin(), route.first_slots.end(), route.first_slots.begin());
-  for (size_t pair = 0; pair < route.slots.size(); ++pair) {
-    if (route.experts[pair] >= 0) route.slots[pair] += route.first_slots[route.experts[pair]];
-  }
 }
 
 void Dispatcher::write_inboxes(Stream stream) {
@@ -120,18 +90,14 @@ Received Dispatcher::receive(Stream stream) {
   const int64_t rows = route.bounds.back();
   const int64_t scales_at = round_up(rows * format.row_bytes(), kCacheLine);
   route.rows = pool_.take(scales_at + rows * format.scale_bytes());
-  route.origin.resize(3 * rows + 1);  // Never a null pointer.
-  Received received{
-      .rows = TensorView::contiguous(route.rows.get(), format.dtype(), {rows, context_.options.hidden}),
-      .origin = TensorView::contiguous(route.origin.data(), DType::int32, {rows, 3}),
-      .ends = TensorView::contiguous(&route.bounds[1], DType::int32, {context_.local_experts, context_.ranks}),
-      .counts = TensorView::contiguous(route.counts.data(), DType::int64, {context_.local_experts})};
+  Received received = received_by(route_);
+  received.rows = TensorView::contiguous(route.rows.get(), format.dtype(), {rows, context_.options.hidden});
   if (format.scales() > 0) {
     received.scales =
         TensorView::contiguous(route.rows.get() + scales_at, format.scale_dtype(), {rows, format.scales()});
   }
   fill_rows(received, stream);
-  received.route = std::move(route_);
+  route_.reset();
   return received;
 }
 

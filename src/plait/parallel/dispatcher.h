@@ -15,8 +15,6 @@ class Dispatcher {
   Received receive(Stream stream);
 
  private:
-  void check(const Dispatch& call) const;
-  void sort_pairs(const Dispatch& call);
   void write_inboxes(Stream stream);
   void receive_from_other_hosts();
   void count_rows();

@@ -1,6 +1,7 @@
 #include "plait/ops/checker.h"
 #include "plait/parallel/combiner.h"
 #include "plait/parallel/dispatcher.h"
+#include "plait/parallel/gpu_exchange.h"
 
 namespace plait::parallel {
 namespace {
@@ -29,14 +30,15 @@ void check_options(const ExchangeOptions& options, int ranks) {
       .expect(options.quant == Quant::int8 || options.quant == Quant::int8_static, "go with int8 quantisation");
 }
 
-void compare_options(comm::Communicator& comm, const ExchangeOptions& options) {
+void compare_options(comm::Communicator& comm, const ExchangeOptions& options, Device device) {
   constexpr std::array kQuantNames{"none", "int8", "int8_static", "mxfp8_e5m2", "mxfp8_e4m3"};
   const std::string_view smooth(static_cast<const char*>(options.smooth.data), options.smooth.size() * sizeof(float));
-  std::array<char, 160> own{};
+  std::array<char, 192> own{};
   concat("num_experts=", options.num_experts, ", hidden=", options.hidden, ", top_k=", options.top_k,
          ", max_tokens=", options.max_tokens, ", dtype=", options.dtype,
          ", quant=", kQuantNames[static_cast<size_t>(options.quant)],
-         options.smooth ? concat(", smooth with hash ", std::hash<std::string_view>()(smooth) % 1'000'000'007) : "")
+         options.smooth ? concat(", smooth with hash ", std::hash<std::string_view>()(smooth) % 1'000'000'007) : "",
+         " on a ", device_kind(device))
       .copy(own.data(), own.size() - 1);
   const auto all = comm::gather_values(comm, own);
   for (int peer = 0; peer < comm.size(); ++peer) {
@@ -52,7 +54,13 @@ class ExpertExchange::Impl {
   Impl(comm::Communicator own, const ExchangeOptions& options) : comm(std::move(own)) {
     guard("ExpertExchange", [&] {
       check_options(options, comm.size());
-      compare_options(comm, options);
+      NamedDevice device = parse_device(options.device);
+      compare_options(comm, options, device.device);
+      if (!find_backend(device.device).shares_host_memory) {
+        if (options.device.find(':') == std::string::npos) device.gpu = comm::CommunicatorControl(comm).usual_gpu();
+        on_gpu = std::make_unique<GpuExchange>(comm, options, device);
+        return;
+      }
       context = std::make_unique<ExchangeContext>(comm, options);
       dispatcher = std::make_unique<Dispatcher>(*context);
       combiner = std::make_unique<Combiner>(*context);
@@ -74,6 +82,7 @@ class ExpertExchange::Impl {
   }
 
   comm::Communicator comm;
+  std::unique_ptr<GpuExchange> on_gpu;  // Or else the next three.
   std::unique_ptr<ExchangeContext> context;
   std::unique_ptr<Dispatcher> dispatcher;
   std::unique_ptr<Combiner> combiner;
@@ -91,21 +100,28 @@ ExpertExchange::Impl& ExpertExchange::impl() const {
 }
 
 void ExpertExchange::send_dispatch(const Dispatch& call, Stream stream) {
-  impl().guard("dispatch", [&] { impl_->dispatcher->send(call, stream); });
+  impl().guard("dispatch", [&] {
+    impl_->on_gpu ? impl_->on_gpu->send_dispatch(call, stream) : impl_->dispatcher->send(call, stream);
+  });
 }
 
 Received ExpertExchange::receive_dispatch(Stream stream) {
   Received received;
-  impl().guard("dispatch", [&] { received = impl_->dispatcher->receive(stream); });
+  impl().guard("dispatch", [&] {
+    received = impl_->on_gpu ? impl_->on_gpu->receive_dispatch() : impl_->dispatcher->receive(stream);
+  });
   return received;
 }
 
 void ExpertExchange::send_combine(const Received& received, const Combine& call, Stream stream) {
-  impl().guard("combine", [&] { impl_->combiner->send(received.route, call, stream); });
+  impl().guard("combine", [&] {
+    impl_->on_gpu ? impl_->on_gpu->send_combine(received.route.get(), call, stream)
+                  : impl_->combiner->send(received.route, call, stream);
+  });
 }
 
 void ExpertExchange::receive_combine(Stream stream) {
-  impl().guard("combine", [&] { impl_->combiner->receive(stream); });
+  impl().guard("combine", [&] { impl_->on_gpu ? impl_->on_gpu->receive_combine() : impl_->combiner->receive(stream); });
 }
 
 void ExpertExchange::abort(std::string_view reason) { impl().comm.abort(reason); }

@@ -1,29 +1,12 @@
 #pragma once
 
 #include "plait/parallel/exchange_windows.h"
+#include "plait/parallel/route.h"
 #include "plait/parallel/token_format.h"
 
 namespace plait::parallel {
 
-/// Where one dispatch's pairs (token, k) went and came from. The matching combine retraces this route.
-struct Route {
-  int64_t exchange = 0;
-  int64_t round = 0;
-
-  // This rank's pairs. Sorted by expert, each has a slot for its result.
-  std::vector<int32_t> experts;  // -1 if not sent.
-  std::vector<int32_t> slots;
-  std::vector<int32_t> first_slots;  // Each expert's first slot, and then the end.
-
-  // The pairs that this rank received.
-  std::vector<int64_t> return_slots;  // Where each source wants its first result.
-  std::vector<int32_t> bounds;        // 0, and then `Received::ends`.
-  std::vector<int32_t> origin;
-  std::vector<int64_t> counts;
-  std::shared_ptr<std::byte> rows;
-};
-
-/// What dispatch and combine share.
+/// What dispatch and combine share on CPUs.
 struct ExchangeContext {
   ExchangeContext(comm::Communicator& comm, const ExchangeOptions& options)
       : comm(comm),
@@ -40,10 +23,7 @@ struct ExchangeContext {
         name, [&](int peer) { return peer != rank && flag_of(peer).round.load(std::memory_order_acquire) != round; });
   }
 
-  static inline std::atomic<int64_t> contexts_made = 0;
-
-  /// Identifies the exchange. A later exchange may reuse its address, but never its serial number.
-  const int64_t serial = ++contexts_made;
+  const int64_t serial = next_exchange_serial();
   comm::Communicator& comm;
   const ExchangeOptions options;
   const int rank;

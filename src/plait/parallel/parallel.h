@@ -2,7 +2,9 @@
 
 // Operators that span ranks. Every rank makes the same calls in the same order.
 
+#include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "plait/comm/comm.h"
@@ -22,20 +24,26 @@ struct ExchangeOptions {
   int64_t max_tokens = 0;
   DType dtype = DType::bf16;
   Quant quant = Quant::none;
-  /// Optional with int8: f32 [E, H], which multiplies each row first. It is copied.
+  /// Optional with int8: f32 [E, H], which multiplies each row first. It is copied from the host.
   TensorView smooth;
+  /// Where the rows are: "cpu", "cuda:N", or "cuda", for the ranks of a host to take its GPUs in turn. Only the number
+  /// may differ between ranks.
+  std::string device = "cpu";
 };
 
 struct Dispatch {
   TensorView x;           // [B, H], contiguous.
   TensorView expert_ids;  // [B, K]. -1 is not sent.
   TensorView mask;        // Optional: bool [B] or [B, K]. False is not sent.
+  /// Needed on a GPU, and only there: gives that GPU's memory for the received rows, and then for any scales. The
+  /// caller owns it.
+  std::function<void*(int64_t bytes)> allocate{};
 };
 
 struct Route;
 
 /// A row for each pair (token, k) that came to this rank, ordered by local expert, source rank, token and k. The views
-/// are valid while `route` lives.
+/// are valid while `route` lives. All but the rows and their scales are on the host.
 struct Received {
   TensorView rows;    // [A, H]
   TensorView scales;  // If quantised: f32 [A, 1], or e8m0 [A, blocks].
@@ -74,7 +82,9 @@ class PLAIT_API ExpertExchange {
     receive_combine(stream);
   }
 
-  /// A send waits for nobody. Leave its tensors alone until its receive, which must come before the next of its kind.
+  /// Leave a send's tensors alone until its receive, which must come before the next of its kind. On CPUs, a send waits
+  /// for nobody. On GPUs it is like `Communicator::enqueue`: it queues all the work, and the receive waits for the
+  /// rows.
   void send_dispatch(const Dispatch& call, Stream stream = {});
   Received receive_dispatch(Stream stream = {});
   void send_combine(const Received& received, const Combine& call, Stream stream = {});

@@ -38,6 +38,7 @@ class TokenFormat {
 
   /// Whether a record is just the token. Otherwise it is the row, and from the next cache line, its scales.
   bool travels_plain() const { return options_.quant == Quant::none || options_.smooth; }
+  int64_t scales_offset() const { return round_up(row_bytes(), kCacheLine); }
   int64_t bytes() const { return travels_plain() ? plain_bytes() : scales_offset() + scale_bytes(); }
 
   void write(std::byte* record, const std::byte* token) const {
@@ -55,8 +56,6 @@ class TokenFormat {
   }
 
  private:
-  int64_t scales_offset() const { return round_up(row_bytes(), kCacheLine); }
-
   void quantise(const std::byte* token, const TensorView& smooth, std::byte* row, std::byte* scales) const {
     backend_.quantize_token(
         {.x = TensorView::contiguous(const_cast<std::byte*>(token), options_.dtype, {options_.hidden}),

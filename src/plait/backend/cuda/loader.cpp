@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "plait/backend/cuda/module.h"
+#include "plait/backend/interface/device_collectives.h"
 #include "plait/core/check.h"
 #include "plait/core/system.h"
 
@@ -24,3 +25,5 @@ const Module& load_module() {
 }
 
 }  // namespace plait::cuda
+
+const plait::DeviceCollectives& plait::device_collectives() { return *cuda::load_module().collectives; }

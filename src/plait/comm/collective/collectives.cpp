@@ -22,8 +22,18 @@ Collectives::Collectives(Group& group, Watchdog& watchdog)
 void Collectives::run(const CallLayout& layout, std::byte* scratch) {
   const Signature& signature = layout.signature();
   call(traits(signature.operation).name, [&] {
-    if (signature.count == Signature::kUneven) compare_counts(layout);
+    if (signature.count == Signature::kUneven) compare_counts(layout, signature);
     perform(layout, signature, scratch);
+  });
+}
+
+void Collectives::agree_for_gpus(const CallLayout& layout) {
+  Signature published = layout.signature();
+  published.purpose = Signature::Purpose::run_on_gpu;
+  call(traits(published.operation).name, [&] {
+    if (published.count == Signature::kUneven) compare_counts(layout, published);
+    rounds_.begin(published);
+    rounds_.finish();
   });
 }
 
@@ -35,7 +45,9 @@ void Collectives::barrier(Seconds timeout) {
 
 void Collectives::gather_bytes(Output all, Input own, const Signature& published) {
   const CallLayout layout({Operation::all_gather, all, own}, group_.rank(), group_.size());
-  call(published.purpose == Signature::Purpose::split ? "split" : "plan", [&] { perform(layout, published, nullptr); });
+  using enum Signature::Purpose;
+  const char* name = published.purpose == split ? "split" : published.purpose == plan ? "plan" : "connecting GPUs";
+  call(name, [&] { perform(layout, published, nullptr); });
 }
 
 std::vector<std::shared_ptr<Mapping>> Collectives::prepare(const CallLayout& layout) {
@@ -69,9 +81,9 @@ void Collectives::perform(const CallLayout& layout, const Signature& published, 
 }
 
 // A rank that finds a difference stays out of the next round, so all ranks fail.
-void Collectives::compare_counts(const CallLayout& layout) {
+void Collectives::compare_counts(const CallLayout& layout, const Signature& published) {
   for (int peer = 0; peer < group_.size(); ++peer) counts_out_[peer] = layout.count_to(peer);
-  perform(count_exchange_, layout.signature(), nullptr);
+  perform(count_exchange_, published, nullptr);
   const int rank = group_.rank();
   for (int peer = 0; peer < group_.size(); ++peer) {
     const auto [theirs, own] = std::pair(counts_in_[peer], layout.count_from(peer));

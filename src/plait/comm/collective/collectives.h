@@ -18,6 +18,9 @@ class Collectives {
   /// Without `scratch`, the call uses a staging buffer.
   void run(const CallLayout& layout, std::byte* scratch = nullptr);
 
+  /// Only compares the ranks' calls, whose buffers are in GPUs.
+  void agree_for_gpus(const CallLayout& layout);
+
   /// A barrier whose timeout overrides the communicator's.
   void barrier(Seconds timeout);
 
@@ -38,7 +41,7 @@ class Collectives {
   void call(std::string_view name, FunctionRef<void()> body);
   void gather_bytes(Output all, Input own, const Signature& published);
   void perform(const CallLayout& layout, const Signature& published, std::byte* scratch);
-  void compare_counts(const CallLayout& layout);
+  void compare_counts(const CallLayout& layout, const Signature& published);
   const Schedule& schedule(const Signature& call);
 
   Group& group_;

@@ -18,6 +18,7 @@ ReduceOp parse_reduce_op(std::string_view name) {
 
 std::ostream& operator<<(std::ostream& out, const Signature& signature) {
   if (signature.purpose == Signature::Purpose::split) return out << "split";
+  if (signature.purpose == Signature::Purpose::connect_gpus) return out << "its first operation on a GPU";
   const Traits& kind = traits(signature.operation);
   out << (signature.purpose == Signature::Purpose::plan ? "plan for " : "") << kind.name;
   if (signature.operation == Operation::barrier) return out;
@@ -30,7 +31,7 @@ std::ostream& operator<<(std::ostream& out, const Signature& signature) {
   out << ", dtype=" << signature.dtype;
   if (kind.reduces) out << ", op=" << name_of(signature.op);
   if (kind.rooted()) out << ", root=" << signature.root;
-  return out << ')';
+  return out << (signature.purpose == Signature::Purpose::run_on_gpu ? ") on a GPU" : ")");
 }
 
 }  // namespace plait::comm

@@ -63,7 +63,7 @@ struct Signature {
   Operation operation = Operation::barrier;
   DType dtype = DType::f32;
   ReduceOp op = ReduceOp::sum;
-  enum class Purpose : uint8_t { run, plan, split } purpose = Purpose::run;
+  enum class Purpose : uint8_t { run, run_on_gpu, plan, split, connect_gpus } purpose = Purpose::run;
 
   auto operator<=>(const Signature&) const = default;
 };

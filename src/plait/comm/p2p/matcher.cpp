@@ -46,11 +46,12 @@ void Matcher::add_receive(const CallContext& context, Item& item) {
 }
 
 void Matcher::match(const CallContext& context, Item& item, int peer, const Frame& offer) {
-  if (offer.count != item.elements.count || offer.dtype != item.elements.dtype) {
-    watchdog_.fail(
-        context, concat("the ranks disagree: rank ", peer, " called send(count=", offer.count, ", dtype=", offer.dtype,
-                        ", tag=", offer.tag, "), but rank ", group_.rank(), " called recv(count=", item.elements.count,
-                        ", dtype=", item.elements.dtype, ", tag=", item.tag, ')'));
+  if (offer.count != item.elements.count || offer.dtype != item.elements.dtype || offer.on_gpu != item.on_gpu) {
+    const auto place = [](bool on_gpu) { return on_gpu ? ") on a GPU" : ")"; };
+    watchdog_.fail(context, concat("the ranks disagree: rank ", peer, " called send(count=", offer.count,
+                                   ", dtype=", offer.dtype, ", tag=", offer.tag, place(offer.on_gpu), ", but rank ",
+                                   group_.rank(), " called recv(count=", item.elements.count,
+                                   ", dtype=", item.elements.dtype, ", tag=", item.tag, place(item.on_gpu)));
   }
   item.peer = peer;
   item.message = offer.message;
@@ -100,7 +101,7 @@ void Matcher::read(const CallContext& context, int peer, PeerState& state, Frame
   } else {
     Item& item = *state.arriving.at(frame.message);
     copy(advance(item, frame.bytes), frame.data());
-    item.done = item.moved_bytes == item.elements.bytes();
+    item.done = item.moved_bytes == item.bytes_to_move();
     if (item.done) state.arriving.erase(frame.message);
   }
 }
@@ -111,13 +112,13 @@ void Matcher::write(PeerState& state, Frame& frame) {
     frame = {Frame::Kind::accept, item.message};
     state.arriving[item.message] = &item;
   } else if (!item.accepted) {
-    frame = {Frame::Kind::offer, item.message, 0, item.tag, item.elements.count, item.elements.dtype};
+    frame = {Frame::Kind::offer, item.message, 0, item.tag, item.elements.count, item.elements.dtype, item.on_gpu};
     state.offered[item.message] = &item;
   } else {
     frame = {Frame::Kind::data, item.message,
-             std::min(state.pipe->capacity(), item.elements.bytes() - item.moved_bytes)};
+             std::min(state.pipe->capacity(), item.bytes_to_move() - item.moved_bytes)};
     copy({frame.data(), static_cast<size_t>(frame.bytes)}, advance(item, frame.bytes).data());
-    if (item.moved_bytes < item.elements.bytes()) return;
+    if (item.moved_bytes < item.bytes_to_move()) return;
     state.flushing.push_back(&item);
   }
   state.outbox.pop_front();

@@ -17,11 +17,18 @@ struct P2pBatch {
     Output elements;  // A send never writes to these.
     int peer;         // For a receive from any rank, set once it is matched.
     int64_t tag;
+    bool on_gpu = false;  // It is then only matched, and its GPU moves the bytes.
     int64_t message = 0;
     bool accepted = false;
     int64_t moved_bytes = 0;
     bool done = false;
+
+    int64_t bytes_to_move() const { return on_gpu ? 0 : elements.bytes(); }
   };
+
+  std::string_view name() const {
+    return items.size() != 1 ? "batch_send_recv" : items.front().sending ? "send" : "recv";
+  }
 
   /// The first item that is not done, if any.
   const Item* next() {

@@ -7,10 +7,6 @@
 namespace plait::comm {
 namespace {
 
-std::string_view call_name(const P2pBatch& batch) {
-  return batch.items.size() != 1 ? "batch_send_recv" : batch.items.front().sending ? "send" : "recv";
-}
-
 int source_of(const P2pBatch& batch) {
   const auto receive = std::ranges::find(batch.items, false, &P2pBatch::Item::sending);
   return receive != batch.items.end() ? receive->peer : kAnyRank;
@@ -61,7 +57,7 @@ P2pBatch P2pEngine::make_batch(std::span<const Send> sends, std::span<const Recv
 }
 
 void P2pEngine::add(P2pBatch& batch) {
-  const CallContext context{call_name(batch)};
+  const CallContext context{batch.name()};
   const std::scoped_lock lock(mutex_);
   watchdog_.check_before_call(context);
   for (P2pBatch::Item& item : batch.items) item.batch = &batch;
@@ -71,8 +67,7 @@ void P2pEngine::add(P2pBatch& batch) {
   });
 }
 
-int P2pEngine::run(std::span<const Send> sends, std::span<const Recv> recvs) {
-  P2pBatch batch = make_batch(sends, recvs);
+void P2pEngine::run(P2pBatch& batch) {
   add(batch);
   try {
     await(batch, /*timed=*/true);
@@ -80,6 +75,11 @@ int P2pEngine::run(std::span<const Send> sends, std::span<const Recv> recvs) {
     abandon();
     throw;
   }
+}
+
+int P2pEngine::run(std::span<const Send> sends, std::span<const Recv> recvs) {
+  P2pBatch batch = make_batch(sends, recvs);
+  run(batch);
   return source_of(batch);
 }
 
@@ -96,7 +96,7 @@ std::shared_ptr<WorkImpl> P2pEngine::start(std::span<const Send> sends, std::spa
 
 // Any progress starts a new wait, so the timeout bounds a stall rather than a long message.
 void P2pEngine::await(P2pBatch& batch, bool timed) {
-  const CallContext context{.name = call_name(batch), .timed = timed};
+  const CallContext context{.name = batch.name(), .timed = timed};
   int64_t moves_seen = -1;
   bool done = false;
   const auto awaited = [&] {

@@ -15,6 +15,9 @@ class P2pEngine {
  public:
   P2pEngine(const Group& group, Watchdog& watchdog) : group_(group), watchdog_(watchdog), matcher_(group, watchdog) {}
 
+  /// Throws InvalidArgument.
+  P2pBatch make_batch(std::span<const Send> sends, std::span<const Recv> recvs) const;
+  void run(P2pBatch& batch);
   /// Returns the rank that the first receive heard from.
   int run(std::span<const Send> sends, std::span<const Recv> recvs);
   /// The result keeps `owner` alive, and `owner` must keep this engine alive.
@@ -26,7 +29,6 @@ class P2pEngine {
  private:
   class StartedBatch;
 
-  P2pBatch make_batch(std::span<const Send> sends, std::span<const Recv> recvs) const;
   void add(P2pBatch& batch);
   void await(P2pBatch& batch, bool timed);
   void abandon();

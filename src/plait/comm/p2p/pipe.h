@@ -18,6 +18,7 @@ struct alignas(kCacheLine) Frame {
   int64_t tag;
   int64_t count;
   DType dtype;
+  bool on_gpu;
 };
 
 /// Carries frames to and from one peer, in order. Nothing here waits.

@@ -79,6 +79,9 @@ struct RankControlBlock {
   alignas(kFalseSharingBytes) std::atomic<int> awaited;
   std::atomic<int64_t> awaited_at;
 
+  /// Whether the owner has begun a call on its GPU that it has not yet seen finish.
+  alignas(kFalseSharingBytes) std::atomic<bool> has_gpu_calls;
+
   ProcessMemory memory;
   std::atomic<bool> left;
   std::atomic<bool> failed;

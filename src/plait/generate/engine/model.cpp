@@ -12,6 +12,7 @@
 #include "plait/generate/checkpoint/checkpoint.h"
 #include "plait/generate/engine/model_adapters.h"
 #include "plait/generate/engine/model_state.h"
+#include "plait/generate/engine/working_memory.h"
 #include "plait/generate/models/families.h"
 #include "plait/generate/tuning/tuning.h"
 
@@ -21,8 +22,6 @@ namespace {
 constexpr int64_t kMaxStepSize = 65536;
 /// Slots are numbered in 32 bits, and each page has a little bookkeeping.
 constexpr int64_t kMaxPages = int64_t{1} << 20;
-/// For activations and staging.
-constexpr int64_t kWorkingMemory = 64 * kMiB;
 constexpr int64_t kCommittedBytesForBeams = 1024 * kMiB;
 
 void check_options(const GeneratorOptions& options) {
@@ -46,8 +45,6 @@ void check_for_backend(const GeneratorOptions& options, const Backend& backend, 
   require_supported(backend, "weight_dtype", backend.weight_formats,
                     format_of(options.weight_dtype.value_or(DType::f32)));
   require_supported(backend, "kv_dtype", backend.kv_dtypes, options.kv_dtype.value_or(DType::f32));
-  require(group.alone() || backend.shares_host_memory, "a model on a ", device_kind(backend.device),
-          " cannot be split among ranks, got ", group.shard().ranks);
   require(group.alone() || !options.drafts_with_mtp,
           "a model that drafts with its MTP head cannot be split among ranks");
 }
@@ -93,7 +90,8 @@ int64_t count_kv_pages(const Model& model, const GeneratorOptions& options, Head
     const int64_t least = layout.most_pages(1) * page_bytes;
     require(*budget >= least, "kv_memory must hold one token's pages, of ", least, " bytes, got ", *budget);
     require<OutOfMemoryError>(*budget <= spare_memory, "kv_memory of ", ByteCount{*budget}, " does not fit in the ",
-                              ByteCount{spare_memory}, " of memory that the weights leave");
+                              ByteCount{spare_memory}, " of memory that the weights leave",
+                              model.backend.shares_host_memory ? "" : " beside a step of prefill_chunk tokens");
     return std::min(*budget / page_bytes, kMaxPages);
   }
   // A sequence may also need a copy of a shared page in each group, and a page for its guesses.
@@ -162,15 +160,16 @@ ModelInfo summarise(Model& model, const Family& family, DType weight_dtype) {
   return info;
 }
 
+void require_same(const char* name, int64_t value, TensorParallelGroup& group) {
+  const int64_t least = group.least(value);
+  require(least == -group.least(-value), "all ranks must have the same ", name);
+}
+
 /// Ranks with different checkpoints or types would compute nonsense together.
 void compare_across_ranks(int64_t checkpoint, DType weight_dtype, DType kv_dtype, TensorParallelGroup& group) {
-  const std::array settings{std::pair("checkpoint", checkpoint),
-                            std::pair("weight_dtype", static_cast<int64_t>(weight_dtype)),
-                            std::pair("kv_dtype", static_cast<int64_t>(kv_dtype))};
-  for (const auto& [name, value] : settings) {
-    const int64_t least = group.least(value);
-    require(least == -group.least(-value), "all ranks must load the same ", name);
-  }
+  require_same("checkpoint", checkpoint, group);
+  require_same("weight_dtype", static_cast<int64_t>(weight_dtype), group);
+  require_same("kv_dtype", static_cast<int64_t>(kv_dtype), group);
 }
 
 /// Any thread may take any part of a matmul, so no node is nearer than another to a weight's readers.
@@ -216,20 +215,26 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   Network outline = describe_part(family, config, dry_run, part);
   check_adapters(adapters, outline);
   const DType weight_dtype = options.weight_dtype.value_or(weight_dtype_of(outline));
-  const int64_t needed = dry_run.bytes() + kWorkingMemory;
+  const int64_t working = working_bytes(outline, options, backend, group.shard().ranks);
+  // A draft must also leave what its target has yet to allocate.
+  const bool shares_gpu = part.drafts_for != nullptr && !backend.shares_host_memory;
+  const int64_t needed = dry_run.bytes() + working + (shares_gpu ? part.drafts_for->working_bytes : 0);
   const Headroom headroom = find_headroom(backend, group);
   const int64_t available = headroom.least();
   require<OutOfMemoryError>(needed <= available, "the model needs ", ByteCount{needed}, " of ",
                             backend.shares_host_memory ? "" : concat(device_kind(backend.device), ' '), "memory as ",
                             weight_dtype, ", but ", ByteCount{available}, " is available",
                             headroom.address_space < headroom.memory ? " under ulimit -v or -d" : "",
-                            narrower_than(weight_dtype, backend));
+                            !backend.shares_host_memory && working > needed / 8 && dry_run.bytes() < available
+                                ? "; a smaller prefill_chunk needs less"
+                                : narrower_than(weight_dtype, backend));
 
   Model model{.backend = backend,
               .stream = stream,
               .defaults = Defaults(checkpoint.generation_options(), outline.decoder.vocabulary,
                                    outline.encoder.has_value(), outline.tokens),
-              .network = std::move(outline)};
+              .network = std::move(outline),
+              .working_bytes = working};
   const DType kv_dtype = options.kv_dtype.value_or(default_kv_dtype(weight_dtype, dry_run.stored_dtype()));
   if (!group.alone())
     compare_across_ranks(checkpoint.fingerprint(*tensors, sample_of(adapters)), weight_dtype, kv_dtype, group);
@@ -258,17 +263,27 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   return model;
 }
 
+int choose_gpu(const GeneratorOptions& options, const Backend& backend, TensorParallelGroup& group,
+               const ModelPart& part) {
+  if (part.drafts_for != nullptr) return part.drafts_for->stream.gpu;
+  const bool is_named = backend.shares_host_memory || options.device.find(':') != std::string::npos;
+  return is_named ? parse_device(options.device).gpu : group.usual_gpu();
+}
+
 Model load_part(const std::filesystem::path& folder, const GeneratorOptions& options, TensorParallelGroup& group,
                 const ModelPart& part) {
   std::optional<Model> model;
   group.together([&] {
     check_options(options);
-    const auto [device, gpu] = parse_device(options.device);
-    const Backend& backend = find_backend(device);
+    const Backend& backend = find_backend(parse_device(options.device).device);
     check_for_backend(options, backend, group);
+    require_same("device type", static_cast<int64_t>(backend.device), group);
     const int64_t threads = options.threads.value_or(std::max<int64_t>(default_threads() / group.on_these_cpus(), 1));
-    const Stream stream{.threads = static_cast<int>(threads), .gpu = gpu};
-    const auto load = [&] { model.emplace(load_shard(folder, options, backend, stream, group, part)); };
+    const Stream stream{.threads = static_cast<int>(threads), .gpu = choose_gpu(options, backend, group, part)};
+    const auto load = [&] {
+      if (!backend.shares_host_memory) group.connect_gpus(backend);
+      model.emplace(load_shard(folder, options, backend, stream, group, part));
+    };
     // Worker threads would only spin while the checkpoint is checked and ranks wait for each other.
     backend.uses_host_threads ? load() : backend.run(stream, load);
   });

@@ -23,6 +23,7 @@ struct Model {
   StateMemory encoder_state;  // The runner supplies its memory, for one step.
   Buffer kv_memory;
   int64_t kv_pages = 0;
+  int64_t working_bytes = 0;  // Left free, for what steps allocate.
   ModelInfo info;
   std::vector<std::string> adapter_names;
 };

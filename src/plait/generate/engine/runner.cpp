@@ -5,31 +5,32 @@
 namespace plait {
 namespace {
 
-/// Logits are computed at most this many rows at a time, which bounds their memory.
-constexpr int64_t kLogitRows = 72;
+constexpr int64_t kFewTokens = 16;
 
 }  // namespace
 
 std::span<const Choice> Runner::run(const Step& step, ComputeMasks compute_masks, const TensorView& hidden) {
-  UploadedStep uploaded = uploader_.upload(step);
-  uploaded.decoder.hidden = hidden;
+  const UploadedStep uploaded = uploader_.upload(step, hidden);
   choices_.resize(step.choices());
   const auto choices = device_choices_.array<Choice>(choices_.size());
   backend_.copy_pages(model_.state.data, model_.state.page_bytes, uploaded.copies);
   const bool encodes = !step.encoder.tokens.empty();
-  if (encodes) encode(uploaded);
   const bool has_masks = step.has_masks();
   const auto compute = [&] {
     const TensorView outputs = decode(uploaded);
     choose(uploaded, outputs, has_masks ? upload(compute_masks()) : std::span<const uint32_t>(), choices);
   };
-  // Steps that only decode recur with the same shape, so the back end may replay them, unless the host has work between
-  // their kernels, or needs to know where their hidden states are.
-  const bool shares_hidden = keeps_all_rows_ || !step.hidden_rows.empty();
-  const bool recurs =
-      !encodes && !has_masks && !on_logits && !shares_hidden && step.output_rows.size() == step.decoder.tokens.size();
-  recurs ? backend_.repeat(uploader_.shape(), compute) : compute();
-  backend_.read_back(choices_.data(), choices.data(), static_cast<int64_t>(choices.size_bytes()));
+  // Steps that only decode recur with the same shape, as do a draft's that catch up on a few tokens. So the back end
+  // may replay them, unless the host has work between their kernels.
+  const bool is_short = step.tokens() == std::ssize(step.output_rows) || step.tokens() <= kFewTokens;
+  const bool recurs = !encodes && !has_masks && !on_logits && is_short;
+  group_.run_step(recurs ? uploader_.shape() : TensorParallelGroup::Shape(), [&](TensorParallelGroup::Shape shape) {
+    if (encodes) encode(uploaded);
+    shape.empty() ? compute() : group_.repeat(backend_, shape, compute);
+    backend_.read_back(choices_.data(), choices.data(), static_cast<int64_t>(choices.size_bytes()));
+  });
+  // A replay leaves the hidden states where the last step did, since an allocation would have ruled it out.
+  hidden_.shape[0] = keeps_all_rows_ ? step.tokens() : std::ssize(step.output_rows);
   return choices_;
 }
 
@@ -108,8 +109,7 @@ TensorView Runner::logits_of(const TensorView& hidden, int64_t kept_tokens) {
     return blocks.slice(0, index * rows, rows).slice(1, 0, width);
   };
   pass_.matmul(tuned_matmul(network_.head, hidden, block(0, network_.head.weights.outputs)));
-  const int64_t count = rows * blocks.strides[0];
-  group_.comm().gather({blocks.data, ranks * count, DType::f32}, {blocks.data, count, DType::f32});
+  group_.gather(blocks.slice(0, 0, rows));
   if (rank > 0) return {};
   const TensorView logits = scratch.next().matrix(rows, vocabulary);
   for (int64_t peer = 0; peer < ranks; ++peer) {

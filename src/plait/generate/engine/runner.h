@@ -16,6 +16,9 @@ class Runner {
  public:
   using ComputeMasks = FunctionRef<std::span<const uint32_t>()>;
 
+  /// Logits are computed at most this many rows at a time, which bounds their memory.
+  static constexpr int64_t kLogitRows = 72;
+
   Runner(const Model& model, TensorParallelGroup& group)
       : model_(model), group_(group), network_(model.network), backend_(model.backend) {}
 
