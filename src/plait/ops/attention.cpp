@@ -32,11 +32,14 @@ double attention_work(const StridedAttentionArgs& args) {
 void differentiate_attention(const Backend& backend, const StridedAttentionArgs& args,
                              const AttentionGradients& gradients) {
   const bool has_heads = gradients.dq.shape[2] > 0;
-  for (int64_t b = 0; const StridedSequence& each : args.sequences) {
+  // A launch for each sequence's padding would be slow, so such a device's kernels write it themselves.
+  const bool clears = !has_heads || !backend.has_launch_latency;
+  for (int64_t b = 0; clears && b < std::ssize(args.sequences); ++b) {
+    const StridedSequence& each = args.sequences[b];
     const Interval keys = has_heads ? each.keys : Interval{each.keys.begin, each.keys.begin};
     clear_padding(backend, gradients.dq[b], each.query_places, each.queries);
     clear_padding(backend, gradients.dk[b], each.key_places, keys);
-    clear_padding(backend, gradients.dv[b++], each.key_places, keys);
+    clear_padding(backend, gradients.dv[b], each.key_places, keys);
   }
   if (has_heads) backend.strided_attention_backward(args, gradients);
 }
@@ -50,7 +53,7 @@ void paged_attention(const Attention& call, Stream stream) {
 }
 
 void attention_backward(const Attention& call, const AttentionGradients& gradients, Stream stream) {
-  const Checker check("attention_backward");
+  const Checker check("attention_backward", call.q.values, stream);
   const AttentionPlan plan(check, call);
   check.that(!call.block_table && !call.k_prefix.values && !call.p_scale,
              "block_table, k_prefix and p_scale are for the forward pass only");
@@ -62,7 +65,7 @@ void attention_backward(const Attention& call, const AttentionGradients& gradien
   if (gradients.dsinks) check("sinks", call.sinks).given();
   check("dsinks", gradients.dsinks).of_type(DType::f32).of_shape(call.sinks).writable();
   batched.dsinks = gradients.dsinks;
-  launch(stream, 3 * attention_work(plan.args()), [&](const Backend& backend) {
+  check.launch(3 * attention_work(plan.args()), [&](const Backend& backend) {
     backend.fill(gradients.dbias, 0);
     differentiate_attention(backend, plan.args(), batched);
   });

@@ -88,7 +88,7 @@ class HstuPlan {
     check_.that(causal_ || !(call_.num_context || call_.num_targets),
                 "num_context and num_targets are for causal attention");
     const auto counts = [&](std::string_view name, const TensorView& vector) {
-      return check_(name, vector)
+      return check_.list(name, vector)
           .of_rank(1, "[B]")
           .within({0, call_.max_seq_len + 1})
           .broadcast({std::ssize(sequences_)});
@@ -149,15 +149,15 @@ class HstuPlan {
 }  // namespace
 
 void hstu_attention(const HstuAttention& call, Stream stream) {
-  const Checker check("hstu_attention");
+  const Checker check("hstu_attention", call.q, stream);
   check("out", call.out).floats();
   const HstuPlan plan(check, call, call.out);
   if (call.out.size() == 0) return;
-  launch(stream, attention_work(plan.args()), [&](const Backend& backend) { backend.strided_attention(plan.args()); });
+  check.launch(attention_work(plan.args()), [&](const Backend& backend) { backend.strided_attention(plan.args()); });
 }
 
 void hstu_attention_backward(const HstuAttention& call, const HstuGradients& gradients, Stream stream) {
-  const Checker check("hstu_attention_backward");
+  const Checker check("hstu_attention_backward", call.q, stream);
   check.that(!call.block_table, "pages are for the forward pass only");
   // The plan reads nothing from `out`, but takes its shape from it.
   TensorView out = gradients.dout;
@@ -175,7 +175,7 @@ void hstu_attention_backward(const HstuAttention& call, const HstuGradients& gra
   hstu.dtime_bias = gradients.dtime_bias.floats();
   StridedAttentionArgs args = plan.args();
   args.hstu = &hstu;
-  launch(stream, 3 * attention_work(args), [&](const Backend& backend) {
+  check.launch(3 * attention_work(args), [&](const Backend& backend) {
     for (const TensorView& sums : {gradients.dbias, gradients.dposition_bias, gradients.dtime_bias})
       backend.fill(sums, 0);
     differentiate_attention(backend, args, batched);

@@ -8,13 +8,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import plait
-from devices import on_both
+from devices import EVERYTHING, on_both
 from ops import definitions
-from ops.cases import Dice, assert_follows, error, run
+from ops.cases import DTYPES, Dice, assert_follows, error, run
 from plait import ops
 
 
-def draw_options(dice, device, batch, heads, queries, keys):
+def draw_options(dice, batch, heads, queries, keys):
     def over_scores():
         return [size if dice.maybe(0.7) else 1 for size in (batch, heads, queries, keys)][dice.randrange(3) :]
 
@@ -38,7 +38,7 @@ def draw_options(dice, device, batch, heads, queries, keys):
             "alibi": dice.choice(["linear", "sqrt"]),
         },
         lambda: {"alibi_slopes": torch.rand(heads) / 8, "q_start": each(0, 50), "kv_start": each(0, 50)},
-        lambda: {"dropout_mask": torch.rand(over_scores()) < 0.75, "dropout_p": 0.25} if device == "cpu" else {},
+        lambda: {"dropout_mask": torch.rand(over_scores()) < 0.75, "dropout_p": 0.25},
         lambda: {"return_lse": True},
         lambda: {"softcap": dice.choice([0.3, 2.0, 50.0])},
         lambda: {"sinks": dice.tensor(heads, deviation=3)},
@@ -62,11 +62,11 @@ def differentiated(arguments):
 
 
 @on_both("seed", range(90), sample=15)
-def test_padded(device, seed):
+def test_padded(seed):
     dice = Dice(seed)
     batch, heads, kv_heads, width, value_width = draw_sizes(dice)
     queries, keys = dice.size(dice.choice([4, 300])), dice.size(600)
-    arguments = draw_options(dice, device, batch, heads, queries, keys)
+    arguments = draw_options(dice, batch, heads, queries, keys)
     arguments |= {
         "q": dice.tensor(batch, queries, heads, width),
         "k": dice.tensor(batch, keys, kv_heads, width),
@@ -82,12 +82,12 @@ def test_padded(device, seed):
 
 
 @on_both("seed", range(45), sample=6)
-def test_packed(device, seed):
+def test_packed(seed):
     dice = Dice(seed)
     batch, heads, kv_heads, width, value_width = draw_sizes(dice)
     queries = dice.counts(batch, 200)
     keys = dice.choice([queries, dice.counts(batch, 300)])
-    arguments = draw_options(dice, device, batch, heads, max(queries), max(keys))
+    arguments = draw_options(dice, batch, heads, max(queries), max(keys))
     arguments["cu_seqlens_q"] = [0, *itertools.accumulate(queries)]
     if keys is not queries:
         arguments["cu_seqlens_k"] = [0, *itertools.accumulate(keys)]
@@ -122,9 +122,7 @@ def test_paged_with_a_shared_prefix_and_quantisation(device, seed):
         shared, quantises = 0, False
     table = torch.randint(pages, (batch, max(lengths) // page_size + 2))
     options = (
-        {"causal": False}
-        | draw_options(dice, device, batch, heads, queries, shared + max(lengths))
-        | {"return_lse": True}
+        {"causal": False} | draw_options(dice, batch, heads, queries, shared + max(lengths)) | {"return_lse": True}
     )
     q, stored, joined = dice.tensor(batch, queries, heads, width), {}, {}
     for name, channels in (("k", width), ("v", value_width)):
@@ -193,6 +191,7 @@ def kept(batch, heads, length, **options):
     return ops.attention(zeros, zeros, identity, **options).transpose(1, 2) > 0
 
 
+@on_both(sample=0)
 def test_dropout_draws_depend_on_the_seed_and_the_place_alone():
     mask = kept(3, 4, 400, dropout_p=0.3, seed=5)
     assert torch.equal(mask[:2, :3, :70, :70], kept(2, 3, 70, dropout_p=0.3, seed=5))
@@ -209,19 +208,59 @@ def test_dropout_draws_depend_on_the_seed_and_the_place_alone():
     assert centred.sum(-1).var() / 400 == pytest.approx(1, abs=0.1)
 
 
-def test_dropout_follows_pytorchs_seed_and_backward_draws_the_same():
+@on_both()
+def test_dropout_follows_pytorchs_seed():
     masks = [(torch.manual_seed(1), kept(1, 1, 50, dropout_p=0.5))[1] for _ in range(2)]
     assert torch.equal(*masks)
     assert not torch.equal(masks[0], kept(1, 1, 50, dropout_p=0.5))
 
-    def definition(seed, **arguments):
-        return definitions.attention(**arguments, dropout_mask=kept(2, 4, 300, dropout_p=0.2, seed=seed))
 
-    dice = Dice(0)
-    arguments = {"q": dice.tensor(2, 300, 4, 20), "k": dice.tensor(2, 300, 2, 20), "v": dice.tensor(2, 300, 2, 20)}
-    assert_follows(
-        ops.attention, definition, arguments | {"dropout_p": 0.2, "seed": 9, "causal": True}, ["q", "k", "v"]
-    )
+@pytest.fixture(scope="module")
+def drawn_on_the_cpu():
+    return kept(2, 4, 300, dropout_p=0.2, seed=9, offset=2**40)
+
+
+@on_both("seed,length", [(0, 40), (1, 70), (0, 300), (1, 300), (2, 300)], sample=2)
+def test_both_passes_draw_the_cpus_mask(drawn_on_the_cpu, seed, length):
+    def definition(seed, offset, **arguments):
+        return definitions.attention(**arguments, dropout_mask=drawn_on_the_cpu)
+
+    dice, options = Dice(seed), {"dropout_p": 0.2, "seed": 9, "offset": 2**40, "causal": True}
+    arguments = {name: dice.tensor(2, length, heads, 20) for name, heads in zip("qkv", (4, 2, 2), strict=True)}
+    assert_follows(ops.attention, definition, arguments | options, ["q", "k", "v"])
+
+
+ALIGNED = [
+    (64, {"causal": True}),
+    (128, {"window": (70, 0), "softcap": 5.0, "sinks": True}),
+    (256, {"causal": True, "softcap": 50.0, "sinks": True}),
+    (80, {"mask": True, "kv_lens": [150]}),
+    (192, {"bias": True, "dropout_mask": True, "dropout_p": 0.25}),
+    (128, {"causal": True, "scale": 3.0}),
+    (256, {}),
+    (512, {"causal": True}),
+]
+
+
+@on_both(
+    "dtype,width,options",
+    [(DTYPES[1 + (i + j) % 2], *case) for j in (0, 1) for i, case in enumerate(ALIGNED)],
+    sample=4,
+)
+def test_contiguous_heads_of_the_widths_that_models_have(device, dtype, width, options):
+    """A GPU copies these a vector at a time, with a kernel for each width."""
+    torch.manual_seed(0)
+    queries, keys = (300, 464) if EVERYTHING or device == "cpu" else (70, 160)
+    made = {
+        "sinks": torch.randn(2).to(dtype),
+        "bias": torch.randn(queries, keys).to(dtype),
+        "mask": torch.rand(queries, keys) < 0.5,
+        "dropout_mask": torch.rand(2, queries, keys) < 0.75,
+    }
+    arguments = {name: made.get(name, value) for name, value in options.items()}
+    for name, shape in zip("qkv", [(queries, 2), (keys, 1), (keys, 1)], strict=True):
+        arguments[name] = torch.randn(1, *shape, width).to(dtype)
+    assert_follows(ops.attention, definitions.attention, arguments, differentiated(arguments))
 
 
 @on_both()

@@ -114,12 +114,13 @@ def assert_gradients_are_kept_apart(attend, shown, dtype):
             assert not found[seen].isfinite().all(-1).any()
 
 
-@pytest.mark.parametrize(("means", "dtype"), CASES)
+@on_both("means,dtype", CASES[2:] + CASES[:2], sample=2)
 def test_gradients(means, dtype):
     options, shown = MEANS[means]
     assert_gradients_are_kept_apart(lambda **given: ops.attention(**given, **options), shown, dtype)
 
 
+@on_both()
 def test_the_bias_gradient_and_dropout():
     clean, live = inputs(torch.float32) | {"bias": torch.randn(QUERIES, KEYS)}, J % 50 > 9
     spoiled = clean | {name: spoil(clean[name], [0, 1, 2, 55]) for name in "kv"}
@@ -137,8 +138,7 @@ HSTU_MEANS = {
 }
 
 
-@pytest.mark.parametrize("means", HSTU_MEANS)
-@pytest.mark.parametrize("dtype", DTYPES[:2])
+@on_both("means,dtype", [(means, dtype) for means in reversed(HSTU_MEANS) for dtype in DTYPES[:2]], sample=1)
 def test_hstu(means, dtype):
     options, shown = HSTU_MEANS[means]
 
@@ -164,6 +164,7 @@ def test_rows_whose_bias_is_all_the_lowest_float(dtype, queries, lowest):
     assert_follows(ops.attention, pytorchs, inputs(dtype, queries) | {"bias": bias}, ["q", "k", "v", "bias"])
 
 
+@on_both(sample=0)
 def test_such_rows_when_packed_and_causal():
     dice = Dice(0)
     arguments = {name: dice.tensor(345, 2, 8) for name in "qkv"} | {"bias": torch.zeros(3, 2, 300, 1)}

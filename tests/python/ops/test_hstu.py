@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import plait.nn
+from devices import on_both
 from plait import ops
 
 
@@ -41,7 +42,7 @@ def assert_near(ours, exact, dtype):
     assert_close(ours.double(), exact, rtol=0, atol=share * max([*exact.abs().flatten().tolist(), 1e-3]))
 
 
-@pytest.mark.parametrize("seed", range(36))
+@on_both("seed", range(36), sample=10)
 def test_random_calls_and_their_gradients(seed):
     r = random.Random(seed)
     torch.manual_seed(seed)
@@ -124,6 +125,7 @@ def test_random_calls_and_their_gradients(seed):
         assert_near(gradient, expected, dtype)
 
 
+@on_both()
 def test_time_buckets_are_exact_at_the_edges():
     edges = [math.ceil((Decimal("0.301") * bucket).exp()) for bucket in range(3, 110)]
     gaps = torch.tensor([[edge - 1, edge] for edge in edges] + [[10**15, 10**16], [0, 2**63 - 1]]).flatten()
@@ -136,17 +138,17 @@ def test_time_buckets_are_exact_at_the_edges():
     assert (out.flatten() - 100).tolist() == expected
 
 
-@pytest.mark.parametrize("group", [0, 1, 4])
-def test_pages_give_the_bits_of_the_unpaged_call(group):
+@on_both("group,dtype", [(4, torch.float32), (1, torch.bfloat16), (0, torch.float32), (1, torch.float32)], sample=1)
+def test_pages_give_the_bits_of_the_unpaged_call(group, dtype):
     torch.manual_seed(0)
     cached, targets, page_size = [290, 0, 7], [300, 3, 1], 12
     lengths = torch.tensor(cached) + torch.tensor(targets)
     offsets, target_offsets = (ops.asynchronous_complete_cumsum(x) for x in (lengths, torch.tensor(targets)))
-    q, k, v = torch.randn(sum(targets), 4, 20), torch.randn(601, 2, 20), torch.randn(601, 2, 9)
+    q, k, v = (torch.randn(shape).to(dtype) for shape in [(sum(targets), 4, 20), (601, 2, 20), (601, 2, 9)])
     times = torch.randint(10**6, (601,))
     is_target = torch.cat([torch.arange(length) >= own for length, own in zip(lengths, cached, strict=True)])
     table = torch.randperm(150).view(3, 50)
-    pools = [torch.empty(150, page_size, 2, x.shape[2]) for x in (k, v)]
+    pools = [x.new_empty(150, page_size, 2, x.shape[2]) for x in (k, v)]
     for pool, x in zip(pools, (k, v), strict=True):
         padded = ops.jagged_to_padded_dense(x.flatten(1), [offsets], [600])
         padded[torch.arange(600) >= torch.tensor(cached)[:, None]] = torch.nan
@@ -164,6 +166,7 @@ def test_pages_give_the_bits_of_the_unpaged_call(group):
     assert torch.equal(ops.hstu_attention(q, k[is_target], v[is_target], k_times=k_times, **pages, **options), whole)
 
 
+@on_both(sample=0)
 def test_the_threads_change_no_bit():
     x, times = torch.randn(1, 700, 1, 32, requires_grad=True), torch.arange(700)[None] ** 2
     biases = {"position_bias": torch.randn(1399, requires_grad=True), "time_bias": torch.randn(129, requires_grad=True)}
@@ -177,6 +180,7 @@ def test_the_threads_change_no_bit():
     assert_close(results[:2], results[2:], rtol=0, atol=0)
 
 
+@on_both(sample=0)
 def test_the_largest_sizes_promised():
     q, k = torch.randn(3, 16, 512), torch.randn(20480, 1, 512)
     out = ops.hstu_attention(
@@ -211,6 +215,7 @@ def test_bad_arguments(options, message):
         ops.hstu_attention(x, x, x, **{"max_seq_len": 8, "cu_seqlens_q": [0, 2, 6]} | options)
 
 
+@on_both()
 def test_the_layer_is_the_papers():
     torch.manual_seed(0)
     layer = plait.nn.HSTULayer(50, heads=2, max_seq_len=40).eval()

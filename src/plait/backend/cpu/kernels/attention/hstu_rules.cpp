@@ -1,19 +1,16 @@
 #include "plait/backend/cpu/kernels/attention/hstu_rules.h"
 
 #include <bit>
-#include <cmath>
+
+#include "plait/backend/time_buckets.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
 TimeBuckets::TimeBuckets() {
-  constexpr int kLast = ops::HstuAttention::kMaxTimeBuckets - 1;
-  const auto begin_of = [](int bucket) {
-    return bucket <= kLast ? static_cast<uint64_t>(std::ceil(std::exp(0.301L * bucket))) : UINT64_MAX;
-  };
   uint8_t bucket = 0;
   for (uint64_t gap = 1; gap <= kLongest; gap += std::max<uint64_t>(std::bit_floor(gap) / 4, 1)) {
-    while (begin_of(bucket + 1) <= gap) ++bucket;
-    ranges_[range_of(gap)] = {begin_of(bucket + 1), bucket};
+    while (time_bucket_begin(bucket + 1) <= gap) ++bucket;
+    ranges_[range_of(gap)] = {time_bucket_begin(bucket + 1), bucket};
   }
 }
 

@@ -2,12 +2,18 @@
 
 #include "plait/backend/cuda/kernels/attention/attention.h"
 
+#include <cstring>
+
 #include "plait/backend/cuda/kernels/attention/kernels.h"
 #include "plait/backend/cuda/kernels/kernels.h"
 #include "plait/backend/cuda/kernels/loops.h"
 
 namespace plait::cuda {
 namespace {
+
+// With fewer queries, most of a tile would be wasted.
+constexpr int64_t kLeastTiledRows = 4;
+constexpr int64_t kLeastFloatRows = 8;
 
 constexpr int64_t kLeastKeysInSplit = 128;
 constexpr int64_t kMaxSplits = 32;
@@ -49,23 +55,96 @@ void merge(const ops::MergeAttention& call, const TensorView& part_exp_sums) {
   });
 }
 
+AttentionKernel kernel_for(const AttentionProblem& problem) {
+  const bool has_options = problem.dropout || problem.hstu;
+  if (suits_tensor_cores(problem) && (has_options || problem.most_places * problem.group >= kLeastTiledRows))
+    return tiled_attention(problem);
+  return has_options || problem.most_places >= kLeastFloatRows ? float_attention(problem) : split_attention(problem);
+}
+
+int64_t most_keys(const StridedAttentionArgs& args) {
+  int64_t most = 0;
+  for (const StridedSequence& each : args.sequences) most = std::max(most, each.keys.size() + each.tail.size());
+  return most;
+}
+
+HstuRules hstu_rules_of(const HstuWeights& hstu) {
+  static const auto kBegins = [] {
+    std::array<uint64_t, ops::HstuAttention::kMaxTimeBuckets> begins{};
+    for (int bucket = 0; uint64_t& begin : begins) begin = time_bucket_begin(bucket++);
+    return begins;
+  }();
+  uint64_t* begins = nullptr;
+  if (!hstu.time_bias.empty()) {
+    begins = scratch<uint64_t>(ScratchArea::second, std::ssize(kBegins));
+    queue_copy(begins, kBegins.data(), sizeof kBegins);
+  }
+  return {.applies = true,
+          .group_size = static_cast<int>(std::min<int64_t>(hstu.group_size, +kMaxAttendedTokens)),
+          .multipliers = is_float(hstu.mask.dtype) ? hstu.mask : TensorView{},
+          .position_bias = hstu.position_bias.data() + hstu.position_bias.size() / 2,
+          .time_bias = hstu.time_bias.data(),
+          .last_bucket = static_cast<int>(std::ssize(hstu.time_bias) - 1),
+          .bucket_begins = begins,
+          .q_times = hstu.q_times,
+          .k_times = hstu.k_times};
+}
+
 }  // namespace
 
-void launch_attention(AttentionProblem problem, int64_t longest, const TensorView& out, const TensorView& lse) {
-  const int64_t rows = problem.most_places * problem.group;
-  const bool tiled =
-      problem.k.dtype != DType::f32 && std::max(problem.k.width, problem.v.width) <= kTiledChannels && rows >= 4;
-  const int64_t blocks =
-      problem.sequences * problem.heads / problem.group * (tiled ? ceil_div(rows, kTiledRows) : rows);
+AttentionProblem problem_of(const StridedAttentionArgs& args) {
+  const ops::Attention& call = args.call;
+  const int64_t heads = call.q.values.shape[2];
+  AttentionProblem problem{
+      .q = call.q.values,
+      .k = call.k.values,
+      .v = call.v.values,
+      .block_table = call.block_table,
+      .page_tokens = call.k.values.shape[1],
+      .heads = heads,
+      .group = heads / call.k.values.shape[2],
+      .rules = ScoreRules::of(args),
+      .sequences = std::ssize(args.sequences),
+      .dropout = {DropoutDraws::threshold(call.dropout_p), call.seed, call.offset, call.dropout_mask},
+      .k_tail = args.k_tail.values,
+      .v_tail = args.v_tail.values,
+      .gain = 1 / (1 - call.dropout_p)};
+  if (args.hstu != nullptr) {
+    problem.hstu = hstu_rules_of(*args.hstu);
+    problem.gain = args.hstu->scale;
+    if (args.hstu->mask.dtype == DType::boolean) problem.rules.mask = args.hstu->mask;
+  }
+  bool alike = true;
+  for (const StridedSequence& each : args.sequences) {
+    problem.most_places = std::max(problem.most_places, each.query_places.size());
+    alike = alike && std::memcmp(&each, args.sequences.data(), sizeof each) == 0;
+    const int64_t most = std::max(each.query_places.size() * problem.group, each.key_places.end + each.tail.size());
+    require(most <= kMaxAttendedTokens && each.keys.end <= kMaxAttendedTokens, "on a GPU, attention takes at most ",
+            kMaxAttendedTokens, " keys, and as many queries for each KV head, got ", std::max(most, each.keys.end));
+  }
+  // A copy would take as long as a small call does.
+  if (alike && problem.sequences > 0) {
+    problem.every_sequence = args.sequences.front();
+    return problem;
+  }
+  auto* sequences = scratch<StridedSequence>(ScratchArea::first, problem.sequences);
+  queue_copy(sequences, args.sequences.data(), static_cast<int64_t>(args.sequences.size_bytes()));
+  problem.strided = sequences;
+  return problem;
+}
+
+void launch_attention(AttentionProblem problem, int64_t longest, const TensorView& out, const TensorView& lse,
+                      AttentionKernel kernel) {
+  const int64_t blocks = kernel.blocks;
   if (blocks == 0) return;
-  const auto kernel = tiled ? tiled_attention : split_attention;
   problem.splits = std::clamp<int64_t>(
       std::min(longest / kLeastKeysInSplit, kBlocksPerProcessor * current_gpu().multiprocessors / blocks), 1,
       kMaxSplits);
-  if (problem.splits == 1) {
+  if (problem.splits == 1 || problem.hstu) {
+    problem.splits = 1;
     problem.out = out;
     problem.lse = lse;
-    return kernel(problem);
+    return kernel.launch(problem);
   }
 
   const bool packed = out.strides[0] == 0;
@@ -88,33 +167,16 @@ void launch_attention(AttentionProblem problem, int64_t longest, const TensorVie
     problem.exp_sums = problem.lse;
     problem.exp_sums.data = exp_sums.data;
   }
-  kernel(problem);
+  kernel.launch(problem);
   merge({outs, lses, distinct(out), distinct(lse)}, exp_sums);
 }
 
+void launch_attention(const AttentionProblem& problem, int64_t longest, const TensorView& out, const TensorView& lse) {
+  launch_attention(problem, longest, out, lse, kernel_for(problem));
+}
+
 void strided_attention(const StridedAttentionArgs& args) {
-  const ops::Attention& call = args.call;
-  int64_t most_places = 0;
-  int64_t longest = 0;
-  for (const StridedSequence& each : args.sequences) {
-    most_places = std::max(most_places, each.query_places.size());
-    longest = std::max(longest, each.keys.size());
-  }
-  auto* sequences = scratch<StridedSequence>(ScratchArea::first, std::ssize(args.sequences));
-  queue_copy(sequences, args.sequences.data(), static_cast<int64_t>(args.sequences.size_bytes()));
-  const int64_t heads = call.q.values.shape[2];
-  launch_attention({.q = call.q.values,
-                    .k = call.k.values,
-                    .v = call.v.values,
-                    .block_table = call.block_table,
-                    .page_tokens = call.k.values.shape[1],
-                    .heads = heads,
-                    .group = heads / call.k.values.shape[2],
-                    .rules = ScoreRules::of(args),
-                    .strided = sequences,
-                    .sequences = std::ssize(args.sequences),
-                    .most_places = most_places},
-                   longest, call.out, call.lse);
+  launch_attention(problem_of(args), most_keys(args), args.call.out, args.call.lse);
 }
 
 void merge_attention(const ops::MergeAttention& call) { merge(call, {}); }

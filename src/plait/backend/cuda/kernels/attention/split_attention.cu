@@ -16,7 +16,7 @@ struct VectorAddress {
 /// Calls `use(i, the vector at locate(i))` for each i below `count`, with many loads in flight at once.
 template <class T, class Locate, class Use>
 PLAIT_DEVICE void for_each_vector(const AttentionOperand& tensor, int count, const Locate& locate, const Use& use) {
-  if (!tensor.has_vector_at(0) || tensor.width % kVectorSize != 0) {
+  if (!tensor.has_only_vectors()) {
     PLAIT_NO_UNROLL
     for (int i = 0; i < count; ++i) use(i, tensor.load(locate(i).row, locate(i).channel));
     return;
@@ -42,7 +42,7 @@ struct SplitAttentionKernel : AttentionProblem {
   static constexpr int kResidentBlocks = 3;
 
   struct SharedMemory {
-    std::array<FloatVector, ops::Attention::kMaxHeadDim / kVectorSize> query;
+    std::array<FloatVector, KvPages::kMaxHeadDim / kVectorSize> query;
     std::array<float, kThreads> weights;  // Negative for a hidden key, whose value may be NaN.
     std::array<const T*, kThreads> values;
     std::array<FloatVector, kThreads> sums;
@@ -129,12 +129,18 @@ struct SplitAttentionKernel : AttentionProblem {
   }
 };
 
+int64_t query_heads_in(const AttentionProblem& problem) {
+  return problem.sequences * problem.most_places * problem.heads;
+}
+
 }  // namespace
 
-void split_attention(const AttentionProblem& problem) {
-  visit_float_type(problem.k.dtype, [&]<class T>(T) {
-    launch(problem.sequences * problem.most_places * problem.splits * problem.heads, SplitAttentionKernel<T>{problem});
-  });
+AttentionKernel split_attention(const AttentionProblem& problem) {
+  const auto launch_splits = [](const AttentionProblem& split) {
+    visit_float_type(split.k.dtype,
+                     [&]<class T>(T) { launch(query_heads_in(split) * split.splits, SplitAttentionKernel<T>{split}); });
+  };
+  return {launch_splits, query_heads_in(problem)};
 }
 
 }  // namespace plait::cuda

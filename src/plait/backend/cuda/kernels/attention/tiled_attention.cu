@@ -1,266 +1,326 @@
-// Attention on tensor cores, after Dao's FlashAttention-2. A block's rows are pairs of a query and a head that share
-// one KV head, 16 to a warp. A tile's values are loaded while its keys are scored, and the next tile's keys while the
-// values are summed.
+// Attention's forward pass on tensor cores. A block's rows are pairs of a query and a head that share one KV head.
 
-#include "plait/backend/cuda/kernels/attention/attention.h"
-#include "plait/backend/cuda/kernels/loops.h"
+#include <cstdlib>
+
+#include "plait/backend/cuda/kernels/attention/tensor_tiles.h"
 
 namespace plait::cuda {
 namespace {
 
-template <class T, int kChannels>
-struct TiledAttentionKernel : AttentionProblem {
-  static constexpr int kThreads = kTiledRows / 16 * kWarp;
-  static constexpr int kKeys = kTiledRows;
+/// The softmax of a warp's rows so far. A score is `unit` times what the tiles hold, which saves a multiplication.
+template <class Scores>
+struct RunningSoftmax {
+  using ByOwnRow = typename Scores::ByOwnRow;
 
-  /// The padding puts neighbouring rows in different banks of shared memory.
-  using KvTile = std::array<std::array<T, kChannels + kVectorSize>, kKeys>;
-  /// A warp's 16 rows by `kColumns` columns, in `multiply_add`'s layout: each lane has a share of two rows.
-  template <int kColumns>
-  using Accumulators = std::array<std::array<float, 4>, kColumns / 8>;
-  using Queries = std::array<Quad, kChannels / 16>;
+  PLAIT_DEVICE explicit RunningSoftmax(float unit) : to_power(unit * kScoreToPowerOf2), slack(8 / to_power) {
+    PLAIT_UNROLL
+    for (float& peak : peaks) peak = -kInfinity;
+  }
+
+  /// A row's peak moves only if a weight would otherwise pass 2⁸, so few tiles have to rescale the sums.
+  template <class Sums>
+  PLAIT_DEVICE void raise_peaks(Scores& scores, Sums& sums) {
+    ByOwnRow highest = peaks;
+    scores.each([&](float score, int r, int) { highest[r] = fmaxf(highest[r], score); });
+    bool passes = false;
+    PLAIT_UNROLL
+    for (int r = 0; r < Scores::kOwnRows; ++r) passes |= highest[r] > peaks[r] + slack;
+    if (ballot(passes) == 0) return;
+    ByOwnRow factors;
+    PLAIT_UNROLL
+    for (int r = 0; r < Scores::kOwnRows; ++r) {
+      highest[r] = fmaxf(highest[r], shuffle_xor(highest[r], 1));
+      highest[r] = fmaxf(highest[r], shuffle_xor(highest[r], 2));
+      const float peak = highest[r] > peaks[r] + slack ? highest[r] : peaks[r];
+      factors[r] = peaks[r] == -kInfinity ? 1 : fast_exp2((peaks[r] - peak) * to_power);
+      peaks[r] = peak;
+      exp_sums[r] *= factors[r];
+    }
+    sums.each([&](float& sum, int r, int) { sum *= factors[r]; });
+  }
+
+  /// The offsets for `weight`. That of a large peak would be too coarse, so such a peak is subtracted from the scores.
+  PLAIT_DEVICE ByOwnRow offsets_for(Scores& scores) const {
+    ByOwnRow offsets;
+    ByOwnRow subtracted;
+    bool any_large = false;
+    PLAIT_UNROLL
+    for (int r = 0; r < Scores::kOwnRows; ++r) {
+      const float offset = -base_for(peaks[r]) * to_power;
+      const bool large = fabsf(offset) > 256;
+      offsets[r] = large ? 0 : offset;
+      subtracted[r] = large ? peaks[r] : 0;
+      any_large |= large;
+    }
+    if (ballot(any_large) != 0) scores.each([&](float& score, int r, int) { score -= subtracted[r]; });
+    return offsets;
+  }
+
+  PLAIT_DEVICE float take_weight(float score, int r, const ByOwnRow& offsets) {
+    const float weight = fast_exp2(fmaf(score, to_power, offsets[r]));
+    exp_sums[r] += weight;
+    return weight;
+  }
+
+  float to_power;
+  float slack;
+  ByOwnRow peaks;
+  ByOwnRow exp_sums{};  // Over this lane's columns.
+};
+
+template <int kChannels, int kWarpRows, int kKeys, int kResident = 2, bool kFused = false>
+struct TiledAttentionKernel : AttentionProblem {
+  static constexpr int kThreads = kAttentionThreads;
+  static constexpr int kResidentBlocks = kResident;
+  static constexpr int kRows = kAttentionWarps * kWarpRows;
+
+  using KeyTile = OperandTile<kKeys, kChannels>;
+  using Scores = WarpSums<kWarpRows, kKeys>;
+  using Sums = WarpSums<kWarpRows, kChannels>;
+  using Softmax = RunningSoftmax<Scores>;
+  using Bits = typename Scores::Bits;
+
+  /// What the block works on. It is in shared memory to spare the registers.
+  struct Task {
+    AttendingSequence seq;
+    int kv_head;
+    int split;
+    int first_row;
+  };
+
+  struct Tiles {
+    OperandTile<kRows, kChannels> queries;
+    std::array<KeyTile, 2> keys;
+    std::array<KeyTile, 2> values;
+  };
 
   struct SharedMemory {
-    alignas(sizeof(Quad)) KvTile keys;
-    alignas(sizeof(Quad)) KvTile values;  // At first, the queries.
-    int64_t non_finite_tile;              // The first key of the latest tile in which a value was NaN or infinite.
-  };
-
-  /// One of a lane's two rows, and its softmax so far.
-  struct QueryRow {
-    int64_t place;
-    int64_t head;
-    float max_score = -kInfinity;
-    float exp_sum = 0;  // Over this lane's columns.
-  };
-
-  constexpr int64_t tiles() const { return ceil_div(most_places * group, kTiledRows); }
-
-  /// The column of a lane's `c`th sum in a row.
-  static PLAIT_DEVICE int column_of(int c) { return c / 2 * 8 + thread_index() % 4 * 2 + c % 2; }
-
-  static PLAIT_DEVICE bool is_finite(float x) { return fabsf(x) < kInfinity; }
-
-  /// Four threads share each row. `fill(row)` returns a function that fills one vector of that row.
-  template <class Fill>
-  static PLAIT_DEVICE void for_tile_vectors(const Fill& fill) {
-    PLAIT_NO_UNROLL
-    for (int row = thread_index() / 4; row < kKeys; row += kThreads / 4) {
-      const auto fill_vector = fill(row);
-      PLAIT_UNROLL
-      for (int step = 0; step < kChannels; step += 4 * kVectorSize)
-        fill_vector(step + thread_index() % 4 * kVectorSize);
-    }
-  }
-
-  /// Rows beyond the keys are zeros.
-  PLAIT_DEVICE void fetch(KvTile& tile, const AttentionOperand& tensor, const AttendingSequence& seq, int64_t head,
-                          Interval keys) const {
-    for_tile_vectors([&](int row) {
-      const T* source = row < keys.size() ? row_of<T>(tensor, seq, head, keys.begin + row) : nullptr;
-      return [&tensor, source, target = tile[row].data()](int channel) {
-        if (source != nullptr && tensor.has_vector_at(channel)) return start_copy(target + channel, source + channel);
-        store_quad(target + channel, narrow_vector<T>(tensor.load(source, channel)));
-      };
-    });
-  }
-
-  static PLAIT_DEVICE Accumulators<kKeys> products_with(const Queries& queries, const KvTile& keys, int lane) {
-    Accumulators<kKeys> products{};
-    PLAIT_UNROLL
-    for (int step = 0; step < kChannels / 16; ++step) {
-      PLAIT_UNROLL
-      for (int n = 0; n < kKeys / 8; n += 2) {
-        const Quad b = load_matrices<false>(&keys[8 * n + lane / 16 * 8 + lane % 8][16 * step + lane / 8 % 2 * 8]);
-        multiply_add<T>(products[n], queries[step], b[0], b[1]);
-        multiply_add<T>(products[n + 1], queries[step], b[2], b[3]);
-      }
-    }
-    return products;
-  }
-
-  /// Turns the products of row `half` into weights, and returns the factor that rescales the row's earlier sums.
-  PLAIT_DEVICE float compute_weights(Accumulators<kKeys>& x, int half, QueryRow& row, const AttendingSequence& seq,
-                                     Interval keys) const {
-    const int64_t i = row.place - seq.first_query;
-    const int count = seq.has_query(i) ? static_cast<int>(keys.size()) : 0;
-    const bool plain = count == kKeys && rules.only_scales() && seq.sees_all({i, i + 1}, keys);
-    const auto each = [&](const auto& visit) {
-      PLAIT_UNROLL
-      for (int c = 0; c < kKeys / 4; ++c) visit(x[c / 2][2 * half + c % 2], column_of(c));
+    union {
+      Tiles tiles;
+      std::array<typename Sums::Staging, kAttentionWarps> staging;
     };
-    if (plain) {
-      each([&](float& product, int) { product *= rules.scale; });
-    } else {
-      each([&](float& product, int key) {
-        product = key < count ? score(seq, row.head, i, keys.begin + key, product) : -kInfinity;
+    Task task;
+    std::array<DropoutDraws, kThreads> draws;
+  };
+
+  struct Query {
+    int head;
+    int i;
+  };
+
+  TiledAttentionKernel(const AttentionProblem& problem)
+      : AttentionProblem(problem),
+        order(order_of(problem)),
+        kind(score_kind_of(problem)),
+        unit(kind == ScoreKind::general ? 1 : kind == ScoreKind::capped ? rules.softcap : rules.scale),
+        copies_keys(k.has_only_vectors() && v.has_only_vectors() && !k_tail && !v_tail),
+        result(out, 4, v.width),
+        heads_in_split(out_split_stride / std::max<int64_t>(v.width, 1)) {}
+
+  static BlockOrder order_of(const AttentionProblem& problem) {
+    return {problem.sequences * problem.splits * (problem.heads / problem.group),
+            ceil_div(problem.most_places * problem.group, kRows), problem.most_places * KeyTile::kPairBytes};
+  }
+
+  static PLAIT_DEVICE int first_warp_row() { return warp_in_block() * kWarpRows; }
+  static PLAIT_DEVICE int own_row() { return first_warp_row() + lane_in_warp() % kWarpRows; }
+
+  PLAIT_DEVICE Query query_at(const Task& task, int row) const {
+    const unsigned pair = task.first_row + row;
+    const auto sharing = static_cast<unsigned>(group);
+    return {static_cast<int>(task.kv_head * sharing + pair % sharing),
+            static_cast<int>(task.seq.query_places.begin - task.seq.first_query + pair / sharing)};
+  }
+
+  PLAIT_DEVICE void fetch_queries(Tiles& tiles, const Task& task) const {
+    const auto row_at = [&](int row) {
+      const Query at = query_at(task, row);
+      return query_row(q, task.seq, at.head, at.i);
+    };
+    if (!q.has_only_vectors()) return tiles.queries.gather(k.dtype, row_at);
+    const OperandRow own = row_at(own_row());
+    if (q.dtype == DType::f32) return tiles.queries.narrow(own.address_in<float>(q), q.width, k.dtype);
+    tiles.queries.copy(own.address_in<uint16_t>(q), q.width);
+  }
+
+  PLAIT_DEVICE void fetch_keys(SharedMemory& shared, int stage, int first, int end) const {
+    const Task& task = shared.task;
+    if (copies_keys) {
+      const int j = first + KeyTile::located_row();
+      const OperandRow own = j < end ? stored_row(k, task.seq, task.kv_head, j) : OperandRow{};
+      shared.tiles.keys[stage].copy(own.address_in<uint16_t>(k), k.width);
+      return shared.tiles.values[stage].copy(own.address_in<uint16_t>(v), v.width);
+    }
+    PLAIT_NO_UNROLL
+    for (int part = 0; part < 2; ++part) {
+      (part == 0 ? shared.tiles.keys : shared.tiles.values)[stage].gather(k.dtype, [&](int row) {
+        if (first + row >= end) return OperandRow{};
+        return key_row(part == 0 ? k : v, part == 0 ? k_tail : v_tail, task.seq, task.kv_head, first + row);
       });
     }
-    float max_score = row.max_score;
-    each([&](float value, int) { max_score = fmaxf(max_score, value); });
-    max_score = fmaxf(max_score, shuffle_xor(max_score, 1));
-    max_score = fmaxf(max_score, shuffle_xor(max_score, 2));
-    const float rescale = fast_exp(row.max_score - base_for(max_score));
-    row.max_score = max_score;
-    row.exp_sum *= rescale;
-    each([&](float& value, int) { row.exp_sum += value = fast_exp(value - base_for(max_score)); });
-    return rescale;
   }
 
-  /// Whether a tile of a caller's tensors has keys that some of the queries at `places` do not see.
-  PLAIT_DEVICE bool hides_some(const AttendingSequence& seq, Interval places, Interval keys) const {
-    return strided != nullptr && (rules.mask || rules.bias || !seq.sees_all(places + -seq.first_query, keys));
+  /// Those of this lane's `keys` for which a boolean tensor is true.
+  PLAIT_DEVICE Bits where(const View& tensor, Bits keys, const Task& task, int first) const {
+    const Query own = query_at(task, own_row());
+    return true_among<kKeys>(keys, &tensor(task.seq.index, own.head, own.i, first).template as<uint8_t>(),
+                             tensor.strides[3]);
   }
 
-  /// Calls `use(the element)` for each NaN or infinity in the vectors that this thread has fetched.
-  template <class Use>
-  static PLAIT_DEVICE void for_non_finite(KvTile& tile, const Use& use) {
-    for_tile_vectors([&](int row) {
-      return [&use, first = tile[row].data()](int channel) {
-        const FloatVector vector = load_vector(first + channel);
-        PLAIT_UNROLL
-        for (int i = 0; i < kVectorSize; ++i) {
-          if (!is_finite(vector[i])) use(first[channel + i]);
-        }
-      };
-    });
+  PLAIT_DEVICE Bits kept_keys(const SharedMemory& shared, Bits shown, int first) const {
+    if (dropout.mask) return where(dropout.mask, shown, shared.task, first);
+    const DropoutDraws draws = shared.draws[thread_index()];
+    return bits_where<kKeys>([&](int key) { return is_drawn(draws, first + key); });
   }
 
-  /// 0 times NaN or infinity is NaN, so a weight of 0 cannot hide such values. They are added directly to the sums of
-  /// the rows that see them, and then zeroed in the tile.
-  PLAIT_DEVICE void take_non_finite(Accumulators<kChannels>& sums, const std::array<QueryRow, 2>& rows,
-                                    const AttendingSequence& seq, Interval keys, KvTile& values) const {
-    PLAIT_NO_UNROLL
-    for (int key = 0; key < keys.size(); ++key) {
-      PLAIT_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int64_t i = rows[half].place - seq.first_query;
-        if (!seq.has_query(i) || score(seq, rows[half].head, i, keys.begin + key, 0) == -kInfinity) continue;
-        PLAIT_UNROLL
-        for (int c = 0; c < kChannels / 4; ++c) {
-          const float value = widened(values[key][column_of(c)]);
-          if (!is_finite(value)) sums[c / 2][2 * half + c % 2] += value;
-        }
+  /// Turns products into scores, in `unit`s, or into HSTU's weights.
+  PLAIT_DEVICE void apply_rules(Scores& x, Bits shown, const Task& task, int first) const {
+    if (kind == ScoreKind::capped) {
+      const float to_powers = 2 * kScoreToPowerOf2 * fast_divide(rules.scale, rules.softcap);
+      x.each([&](float& product, int, int) { product = tanh_of_powers(product * to_powers); });
+    } else if (kind == ScoreKind::general) {
+      typename Scores::Indexable entries;
+      x.copy_to(entries);
+      Scores::loop_over(shown, [&](int r) {
+        return [&, r, at = query_at(task, first_warp_row() + Scores::row_of(r))](int c) {
+          entries[r][c] = score_or_weight(task.seq, at.head, at.i, first + Scores::column_of(c), entries[r][c]);
+        };
+      });
+      x.copy_from(entries);
+    }
+    if (ballot(shown != lowest_bits<kKeys>(kKeys)) == 0) return;
+    const float hidden = hstu ? 0 : -kInfinity;
+    Scores::each_except(shown, [&](int r, int c) { x(r, c) = hidden; });
+  }
+
+  /// A weight of 0 cannot hide a value that is NaN or infinite. With `careful`, such values are added directly to the
+  /// rows that see them, and zeroed in the tile.
+  PLAIT_DEVICE void sum_values(Sums& sums, Softmax& softmax, SharedMemory& shared, SeenColumns seen, int begin, int end,
+                               bool careful) const {
+    const Task& task = shared.task;
+    // The first round only fetches.
+    for (int first = begin - kKeys, stage = 1; first < end; first += kKeys, stage ^= 1) {
+      if (first >= begin) {
+        await_copies();
+        sync_block();
       }
-    }
-    sync_block();
-    for_non_finite(values, [](T& value) { value = {}; });
-    sync_block();
-  }
-
-  static PLAIT_DEVICE void add_values(Accumulators<kChannels>& sums, const Accumulators<kKeys>& weights,
-                                      const KvTile& values, int lane) {
-    PLAIT_UNROLL
-    for (int step = 0; step < kKeys / 16; ++step) {
-      const auto& left = weights[2 * step];
-      const auto& right = weights[2 * step + 1];
-      const Quad a = narrow_vector<T>({left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3]});
-      PLAIT_UNROLL
-      for (int n = 0; n < kChannels / 8; n += 2) {
-        const Quad b = load_matrices<true>(&values[16 * step + lane % 16][8 * n + lane / 16 * 8]);
-        multiply_add<T>(sums[n], a, b[0], b[1]);
-        multiply_add<T>(sums[n + 1], a, b[2], b[3]);
+      if (first + kKeys < end) fetch_keys(shared, stage ^ 1, first + kKeys, end);
+      if (first < begin) continue;
+      KeyTile& values = shared.tiles.values[stage];
+      Bits shown = seen.bits<kKeys>(first);
+      if (rules.mask) shown = where(rules.mask, shown, task, first);
+      if (careful) {
+        const Query own = query_at(task, own_row());
+        sums.add_non_finite(values, k.dtype, [&](int key) {
+          return (shown >> key & 1) != 0 && !is_cancelled(task.seq.index, own.head, own.i, first + key);
+        });
+        values.zero_non_finite(k.dtype);
       }
+      if (ballot(shown != 0) == 0) continue;
+
+      Scores x;
+      visit_half_type(kFused ? DType::bf16 : k.dtype, [&]<class T>(T) { x.template add_products<T>(shared.tiles.queries, shared.tiles.keys[stage]); });
+      apply_rules(x, shown, task, first);
+      typename Scores::ByOwnRow offsets{};
+      if (!hstu) {
+        softmax.raise_peaks(x, sums);
+        offsets = softmax.offsets_for(x);
+        if (dropout) {
+          Scores::each_except(kept_keys(shared, shown, first), [&](int r, int c) {
+            softmax.take_weight(x(r, c), r, offsets);
+            x(r, c) = -kInfinity;
+          });
+        }
+        if (!kFused) x.each([&](float& score, int r, int) { score = softmax.take_weight(score, r, offsets); });
+      }
+      visit_half_type(kFused ? DType::bf16 : k.dtype, [&]<class T>(T) {
+        sums.template add_weighted<T>(values, [&](int r, int c) {
+          if (!kFused) return x(r, c);
+          const float weight = softmax.take_weight(x(r, c), r, offsets);
+          return hstu ? x(r, c) : weight;
+        });
+      });
     }
   }
 
-  PLAIT_DEVICE void finish(const Accumulators<kChannels>& sums, int half, const QueryRow& row,
-                           const AttendingSequence& seq, int64_t split) const {
-    float exp_sum = row.exp_sum + shuffle_xor(row.exp_sum, 1);
-    exp_sum += shuffle_xor(exp_sum, 2);
-    if (row.place >= seq.query_places.end) return;
+  /// Writes the lse of this lane's row, and returns the factor for its sums.
+  PLAIT_DEVICE float finish_row(Softmax& softmax, const Task& task) const {
+    if (hstu) return gain;
     PLAIT_UNROLL
-    for (int c = 0; c < kChannels / 4; ++c) {
-      const int channel = column_of(c);
-      if (channel < v.width)
-        write(split, seq.index, row.place, row.head, channel, sums[c / 2][2 * half + c % 2], exp_sum);
+    for (float& exp_sum : softmax.exp_sums) {
+      exp_sum += shuffle_xor(exp_sum, 1);
+      exp_sum += shuffle_xor(exp_sum, 2);
     }
-    if (thread_index() % 4 == 0) write_lse(split, seq.index, row.place, row.head, row.max_score, exp_sum);
+    const Query own = query_at(task, own_row());
+    const int64_t place = task.seq.first_query + own.i;
+    const float key_peak = Scores::by_lane(softmax.peaks) * unit;
+    const float sink_score = sink(task.seq, place, own.head, task.split);
+    const float peak = fmaxf(key_peak, sink_score);
+    const float rescale = expf(key_peak - base_for(peak));
+    const float exp_sum = rescale * Scores::by_lane(softmax.exp_sums) + expf(sink_score - base_for(peak));
+    if (lane_in_warp() < kWarpRows && place < task.seq.query_places.end)
+      write_lse(task.split, task.seq.index, place, own.head, peak, exp_sum);
+    return exp_sum == 0 ? 0 : gain * rescale / exp_sum;
   }
 
   PLAIT_DEVICE void operator()(SharedMemory& shared) const {
-    const int64_t kv_heads = heads / group;
-    const int64_t kv_head = block_index() % kv_heads;
-    const int64_t split = block_index() / kv_heads % splits;
-    const int64_t slot = block_index() / kv_heads / splits;
-    const AttendingSequence seq = sequence(slot / tiles());
-    // Later queries see more keys, so their blocks start first.
-    const int64_t first_row = (tiles() - 1 - slot % tiles()) * kTiledRows;
-    const auto row_at = [&](int row) {
-      return QueryRow{seq.query_places.begin + (first_row + row) / group, kv_head * group + (first_row + row) % group};
-    };
-    if (row_at(0).place >= seq.query_places.end) return;
-    const Interval places{row_at(0).place, row_at(kTiledRows - 1).place + 1};
-    const Interval keys = split_of(seq.keys_for(places), split, kKeys);
-    const auto tile_at = [&](int64_t first) { return overlap({first, first + kKeys}, keys); };
+    const auto [all_head, tile] = order.of(block_index());
+    const int kv_heads = static_cast<int>(heads) / static_cast<int>(group);
+    const int parts = static_cast<int>(splits);
+    // Later queries see more keys.
+    const Task task{sequence(all_head / kv_heads / parts), all_head % kv_heads, all_head / kv_heads % parts,
+                    (order.tiles - 1 - tile) * kRows};
+    if (task.first_row >= task.seq.query_places.size() * group) return;
+    if (thread_index() == 0) shared.task = task;
+    fetch_queries(shared.tiles, task);
+    const Query own = query_at(task, own_row());
+    if (dropout) shared.draws[thread_index()] = draws_of(task.seq, own.head, own.i);
+    const SeenColumns seen = task.seq.keys_of(own.i);
+    Interval keys = seen.joined([](int value) { return block_reduce<kThreads>(value, Max()); });
+    if (splits > 1) keys = split_of(keys, task.split, kKeys);
 
-    if (thread_index() == 0) shared.non_finite_tile = -1;
-    if (!keys.empty()) fetch(shared.keys, k, seq, kv_head, tile_at(keys.begin));
-    for_tile_vectors([&](int row) {
-      return [&, at = row_at(row), target = shared.values[row].data()](int channel) {
-        store_quad(target + channel, narrow_vector<T>(query<T>(seq, at.place, at.head, channel)));
-      };
+    Sums sums;
+    Softmax softmax(unit);
+    for (bool careful = false;; careful = true) {
+      sum_values(sums, softmax, shared, seen, static_cast<int>(keys.begin), static_cast<int>(keys.end), careful);
+      await_copies();
+      if (block_reduce<kThreads>(sums.is_finite() || careful ? 0 : 1, Max()) == 0) break;
+      sums = {};
+      softmax = Softmax(unit);
+    }
+    sums.write(shared.staging[warp_in_block()], finish_row(softmax, shared.task), [&](int row) {
+      const AttendingSequence& seq = shared.task.seq;
+      const Query at = query_at(shared.task, first_warp_row() + row);
+      if (seq.first_query + at.i >= seq.query_places.end) return OperandRow{};
+      return OperandRow{&result, seq.index, seq.first_query + at.i, at.head + shared.task.split * heads_in_split};
     });
-    sync_block();
-    const int lane = thread_index() % kWarp;
-    const int warp_row = thread_index() / kWarp * 16;
-    Queries queries;
-    PLAIT_UNROLL
-    for (int step = 0; step < kChannels / 16; ++step)
-      queries[step] = load_matrices<false>(&shared.values[warp_row + lane % 16][16 * step + lane / 16 * 8]);
-
-    const bool has_rows = row_at(warp_row).place < seq.query_places.end;  // Warps without rows only load tiles.
-    std::array<QueryRow, 2> rows{row_at(warp_row + lane / 4), row_at(warp_row + lane / 4 + 8)};
-    PLAIT_UNROLL
-    for (QueryRow& row : rows) {
-      row.max_score = sink(seq, row.place, row.head, split);
-      if (lane % 4 == 0 && row.max_score != -kInfinity) row.exp_sum = 1;  // Four lanes share a row.
-    }
-    Accumulators<kChannels> sums{};
-    for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
-      await_copies();
-      sync_block();
-      fetch(shared.values, v, seq, kv_head, tile_at(first));
-      Accumulators<kKeys> weights{};
-      if (has_rows) {
-        weights = products_with(queries, shared.keys, lane);
-        PLAIT_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const float rescale = compute_weights(weights, half, rows[half], seq, tile_at(first));
-          PLAIT_UNROLL
-          for (int c = 0; c < kChannels / 4; ++c) sums[c / 2][2 * half + c % 2] *= rescale;
-        }
-      }
-      await_copies();
-      if (hides_some(seq, places, tile_at(first))) {
-        bool found = false;
-        for_non_finite(shared.values, [&](const T&) { found = true; });
-        if (found) shared.non_finite_tile = first;
-      }
-      sync_block();
-      if (first + kKeys < keys.end) fetch(shared.keys, k, seq, kv_head, tile_at(first + kKeys));
-      if (shared.non_finite_tile == first) take_non_finite(sums, rows, seq, tile_at(first), shared.values);
-      if (has_rows) add_values(sums, weights, shared.values, lane);
-    }
-    PLAIT_UNROLL
-    for (int half = 0; half < 2; ++half) finish(sums, half, rows[half], seq, split);
   }
+
+  BlockOrder order;
+  ScoreKind kind;
+  float unit;
+  bool copies_keys;
+  AttentionOperand result;
+  int64_t heads_in_split;  // The splits' results are contiguous, so each follows the last as further heads would.
 };
 
-template <class T, int kChannels>
-void launch_tiled(const AttentionProblem& problem) {
-  const TiledAttentionKernel<T, kChannels> kernel{problem};
-  launch(problem.sequences * kernel.tiles() * problem.splits * (problem.heads / problem.group), kernel);
+template <class Kernel>
+AttentionKernel tiled_kernel(const AttentionProblem& problem) {
+  return {[](const AttentionProblem& split) { launch(Kernel::order_of(split).blocks, Kernel(split)); },
+          Kernel::order_of(problem).blocks};
 }
 
 }  // namespace
 
-void tiled_attention(const AttentionProblem& problem) {
-  const bool narrow = std::max(problem.k.width, problem.v.width) <= kTiledChannels / 2;
-  visit_float_type(problem.k.dtype, [&]<class T>(T) {
-    if constexpr (!std::is_same_v<T, float>)
-      narrow ? launch_tiled<T, kTiledChannels / 2>(problem) : launch_tiled<T, kTiledChannels>(problem);
-  });
+// A warp has as many rows as its registers can sum, and a tile as many keys as shared memory can hold.
+AttentionKernel tiled_attention(const AttentionProblem& problem) {
+  const int x = std::getenv("X_FWD") ? std::atoi(std::getenv("X_FWD")) : 0;
+  if (widest_head(problem) <= 64 && x == 1) return tiled_kernel<TiledAttentionKernel<64, 32, 64, 3>>(problem);
+  if (widest_head(problem) <= 64 && x == 2) return tiled_kernel<TiledAttentionKernel<64, 32, 64, 3, true>>(problem);
+  if (widest_head(problem) <= 64) return tiled_kernel<TiledAttentionKernel<64, 32, 64>>(problem);
+  if (widest_head(problem) <= 128 && x == 1) return tiled_kernel<TiledAttentionKernel<128, 32, 64, 2, true>>(problem);
+  if (widest_head(problem) <= 128) return tiled_kernel<TiledAttentionKernel<128, 32, 64>>(problem);
+  return tiled_kernel<TiledAttentionKernel<kTiledChannels, 16, 32>>(problem);
 }
 
 }  // namespace plait::cuda
