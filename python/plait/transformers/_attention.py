@@ -1,5 +1,6 @@
 """transformers' attention interface."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plait import ops
-from plait.transformers._masks import LazyMask, has_values, same_document
+from plait.transformers._masks import LazyMask, has_values, once_for, same_document
 
 # What a model may pass by name: first what `attend` reads, and then what only repeats the mask or tunes other kernels.
 KNOWN_ARGUMENTS = frozenset(
@@ -47,13 +48,10 @@ def attend(
     # SDPA takes a layer that does not say for causal, but those of transformers' own are encoders'.
     presumed = not type(module).__module__.startswith("transformers.")
     causal = getattr(module, "is_causal", presumed) if is_causal is None else is_causal
-    starts = _document_starts(extras, batch, length, causal=causal) if length == k.shape[1] > 1 else None
-    starts = None if starts is None else starts.to(q.device)
+    offsets, positions = extras.get("cu_seq_lens_q"), extras.get("position_ids") if causal else None
 
     if isinstance(attention_mask, LazyMask):
         causal, mask = attention_mask.causal, attention_mask.shown
-        if attention_mask.starts is not None:
-            starts = attention_mask.starts if starts is None else attention_mask.starts | starts
     elif attention_mask is not None:
         causal = False
         if attention_mask.dtype == torch.bool:
@@ -62,9 +60,6 @@ def attend(
             bias = attention_mask if bias is None else bias + attention_mask
     elif type(module) in EAGER_ONLY_LAYERS:
         causal = False
-    given = mask if isinstance(attention_mask, LazyMask) else attention_mask
-    if starts is not None and given is not None:
-        starts = _without_padding(starts, given)
 
     options: dict[str, Any] = {
         "causal": causal and length > 1,
@@ -77,35 +72,66 @@ def attend(
     query_sinks = None if extras.get("sinks") is None else extras["sinks"][..., 0].mT
     if query_sinks is None and extras.get("s_aux") is not None:
         options["sinks"] = extras["s_aux"].flatten()
-    if starts is not None and (not has_values(starts) or starts[:, 1:].any()):
-        if mask is None and bias is None and query_sinks is None and has_values(starts):
-            offsets = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
-            packed = ops.attention(*(tensor.flatten(0, 1) for tensor in (q, k, v)), cu_seqlens_q=offsets, **options)
+    if length == k.shape[1] > 1:
+        may_pack = mask is None and bias is None and query_sinks is None
+        separate = functools.partial(
+            _separate_documents, q, attention_mask, mask, offsets, positions, may_pack=may_pack
+        )
+        mask, cu_seqlens = once_for(attention_mask, separate, "documents", offsets, positions, may_pack, q.device)
+        if cu_seqlens is not None:
+            packed = ops.attention(*(tensor.flatten(0, 1) for tensor in (q, k, v)), cu_seqlens_q=cu_seqlens, **options)
             return packed.unflatten(0, (batch, length)), None
-        mask = same_document(starts) if mask is None else mask & same_document(starts)
     out, lse = ops.attention(q, k, v, mask=mask, bias=bias, return_lse=True, **options)
     if query_sinks is not None:
         out = (out * (lse.mT - query_sinks).sigmoid()[..., None]).to(out.dtype)
     elif "sinks" not in options and isinstance(attention_mask, LazyMask) and mask is not None and length > 1:
-        out = _as_eager_where_empty(out, lse, v)
+        # A bias may hide keys too, and may differ from layer to layer.
+        shared = attention_mask if bias is None else None
+        if once_for(shared, lambda: _may_have_empty_rows(lse), "empty rows", mask):
+            out = _as_eager_where_empty(out, lse, v)
     return out.contiguous(), None
+
+
+def _may_have_empty_rows(lse: Tensor) -> bool:
+    return not has_values(lse) or bool(lse.isneginf().any())
 
 
 def _as_eager_where_empty(out: Tensor, lse: Tensor, v: Tensor) -> Tensor:
     """Eager attention gives padding that sees no key the mean of all values, and a few models go on to read it."""
-    empty = lse.mT[..., None] == -torch.inf
-    if has_values(empty) and not empty.any():
-        return out
     mean = v.mean(1, keepdim=True).repeat_interleave(out.shape[2] // v.shape[2], 2)
-    return torch.where(empty, mean.to(out.dtype), out)
+    return torch.where(lse.mT[..., None].isneginf(), mean.to(out.dtype), out)
 
 
-def _document_starts(extras: dict[str, Any], batch: int, length: int, *, causal: bool) -> Tensor | None:
+def _separate_documents(
+    q: Tensor,
+    attention_mask: Tensor | None,
+    mask: Tensor | None,
+    offsets: Tensor | None,
+    positions: Tensor | None,
+    *,
+    may_pack: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    """A boolean mask and `cu_seqlens`, either of which may be None, that keep packed documents apart."""
+    starts, given = _document_starts(offsets, positions, *q.shape[:2]), attention_mask
+    if isinstance(attention_mask, LazyMask):
+        given = mask
+        if attention_mask.starts is not None:
+            starts = attention_mask.starts if starts is None else attention_mask.starts | starts.to(q.device)
+    if starts is not None and given is not None:
+        starts = _without_padding(starts.to(q.device), given)
+    if starts is None or (has_values(starts) and not starts[:, 1:].any()):
+        return mask, None
+    if may_pack and has_values(starts) and has_values(q):
+        return None, torch.nn.functional.pad(starts.cpu().flatten(), (0, 1), value=True).nonzero()[:, 0]
+    together = same_document(starts.to(q.device))
+    return together if mask is None else mask & together, None
+
+
+def _document_starts(offsets: Tensor | None, positions: Tensor | None, batch: int, length: int) -> Tensor | None:
     """transformers' own masks overlook packed documents whenever there is a cache or a padding mask."""
-    offsets, positions = extras.get("cu_seq_lens_q"), extras.get("position_ids")
     if offsets is not None:
         starts = torch.isin(torch.arange(batch * length, device=offsets.device), offsets).view(batch, length)
-    elif causal and positions is not None and positions.dim() == 2 and positions.shape[1] == length:
+    elif positions is not None and positions.dim() == 2 and positions.shape[1] == length:
         starts = (positions == 0).expand(batch, length)
     else:
         return None

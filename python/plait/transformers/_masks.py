@@ -1,7 +1,7 @@
 """transformers' mask interface. Causal masks, padded or packed, never take memory for each pair of tokens."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ _METADATA = (
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
 )
 
+T = TypeVar("T")
+
 
 class LazyMask(Tensor):
     """Eager attention's additive mask `[B, 1, Sq, Sk]`, which is written out only if a model computes with it.
@@ -38,12 +40,13 @@ class LazyMask(Tensor):
     shown: Tensor | None  # Boolean. With `causal` it is `[B, 1, 1, S]`, and False for padding.
     starts: Tensor | None  # `[B, S]`, True where a token does not see the one before it.
     written: Tensor | None
+    remembered: dict[Hashable, tuple[Any, Any]]
 
     @classmethod
     def of(cls, like: Tensor, *, causal: bool, shown: Tensor | None = None, starts: Tensor | None = None) -> "LazyMask":
         """With the shape, type and device of `like`."""
         mask = Tensor._make_subclass(cls, like)
-        mask.causal, mask.shown, mask.starts, mask.written = causal, shown, starts, None
+        mask.causal, mask.shown, mask.starts, mask.written, mask.remembered = causal, shown, starts, None, {}
         return mask
 
     @classmethod
@@ -74,6 +77,18 @@ class LazyMask(Tensor):
     def is_as_described(self) -> bool:
         """Whether no model has changed it in place."""
         return self.written is None or (not torch.compiler.is_compiling() and self.written._version == 0)
+
+
+def once_for(mask: Tensor | None, compute: Callable[[], T], *inputs: Tensor | Hashable) -> T:
+    """`compute()`, which depends on the mask and the inputs alone. A model gives all its layers one `LazyMask`, so only
+    the first of them has to wait for a GPU to learn what a tensor holds."""
+    if not isinstance(mask, LazyMask) or torch.compiler.is_compiling():
+        return compute()
+    key = tuple((id(x), x.is_inference() or x._version) if isinstance(x, Tensor) else x for x in inputs)
+    if key not in mask.remembered:
+        mask.remembered[key] = compute(), inputs  # While the inputs live, nothing else has their ids.
+    result: T = mask.remembered[key][0]
+    return result
 
 
 def same_document(starts: Tensor) -> Tensor:

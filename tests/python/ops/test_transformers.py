@@ -11,6 +11,7 @@ from transformers.masking_utils import create_causal_mask
 
 import plait.transformers  # noqa: F401
 from checkpoints import random_ids, write_model
+from devices import REAL_GPU, needs_real_gpu, on_both
 from ops import tiny_transformers as tiny
 from plait import ops
 from plait.transformers._masks import LazyMask
@@ -175,6 +176,71 @@ def test_a_model_on_another_device_takes_offsets_from_the_host(monkeypatch):
     monkeypatch.setattr(ops, "attention", attention)
     out = tiny_model("llama").to("meta")(IDS.to("meta"), cu_seq_lens_q=torch.tensor([0, 12, 40, 80]))
     assert out.last_hidden_state.is_meta
+
+
+PACKED_POSITIONS = torch.arange(40)[None] % 17
+LAYOUTS = {
+    "padded": {"attention_mask": PADDED},
+    "packed": {"position_ids": PACKED_POSITIONS, "use_cache": False},
+    "plain": {},
+}
+
+
+def fine_tune(implementation, layout, where, dtype):
+    """The loss of each step, under autocast if the type is narrow."""
+    torch.manual_seed(0)
+    config = tiny_model("llama").config
+    config.num_key_value_heads, config.head_dim, config.initializer_range = 1, 16, 0.1
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=implementation).to(where).train()
+    inputs = {name: x.to(where) if torch.is_tensor(x) else x for name, x in LAYOUTS[layout].items()}
+    ids, live = IDS.to(where), inputs.get("attention_mask", torch.ones_like(IDS, device=where).bool())
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for _ in range(8 if REAL_GPU else 3):
+        with torch.autocast(where, dtype, enabled=dtype != torch.float32):
+            loss = model(ids, labels=ids.masked_fill(~(live & live.roll(1, 1)), -100), **inputs).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@on_both("layout", LAYOUTS, sample=2)
+def test_fine_tuning_has_eager_attentions_losses(layout):
+    ours, theirs = (fine_tune(name, layout, "cpu", torch.float32) for name in ("plait", "eager"))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert ours[-1] < ours[0] - 0.2
+
+
+@needs_real_gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
+def test_fine_tuning_a_model_of_cuda_tensors(layout, dtype, tolerance):
+    ours, theirs = (fine_tune(name, layout, "cuda", dtype) for name in ("plait", "eager"))
+    assert ours == pytest.approx(theirs, rel=tolerance)
+    assert ours[-1] < ours[0] - 0.5
+
+
+@needs_real_gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_the_first_layer_waits_for_a_cuda_stream(layout):
+    model = tiny_model("llama").cuda()
+    inputs = {name: x.cuda() if torch.is_tensor(x) else x for name, x in LAYOUTS[layout].items()}
+    model.layers[0].register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    try:
+        out = model(IDS.cuda(), **inputs).last_hidden_state
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert out.isfinite().all()
+
+
+def test_positions_that_change_under_one_mask_are_read_again():
+    model, positions = tiny_model("llama"), torch.arange(40)[None]
+    mask = create_causal_mask(model.config, torch.ones(2, 40, 24), None, None)
+    model(IDS, attention_mask=mask, position_ids=positions)
+    positions %= 17
+    found = model(IDS, attention_mask=mask, position_ids=positions).last_hidden_state
+    assert torch.equal(found, model(IDS, position_ids=PACKED_POSITIONS).last_hidden_state)
 
 
 def test_asking_for_attention_weights_gets_a_warning():
