@@ -4,6 +4,7 @@
 
 #include "plait/backend/cpu/dispatch.h"
 #include "plait/backend/cuda/module.h"
+#include "plait/backend/interface/device_tables.h"
 #include "plait/core/check.h"
 
 namespace plait {
@@ -12,7 +13,15 @@ const Backend& find_backend(Device device) {
   return device == Device::cpu ? host_backend() : *cuda::load_module().backend;
 }
 
+const DeviceTables* find_device_tables(Device device) {
+  return device == Device::cpu ? nullptr : cuda::load_module().tables;
+}
+
 const HostBackend& host_backend() { return cpu::selected_path(); }
+
+std::string name_of(const NamedDevice& device) {
+  return device.device == Device::cpu ? "cpu" : concat("cuda:", device.gpu);
+}
 
 NamedDevice parse_device(std::string_view name) {
   if (name == "cpu" || name == "cuda") return {name == "cpu" ? Device::cpu : Device::cuda};

@@ -21,6 +21,7 @@ size_t addresses_used = kPageBytes;
 size_t bytes_taken = 0;
 // Never destroyed, since an engine may be running while the process exits.
 auto& pages_of = *new (std::nothrow) std::map<void*, std::span<std::byte>>;
+auto& pinned_bytes_of = *new (std::nothrow) std::map<const std::byte*, size_t>;
 
 void protect(std::span<std::byte> pages, int access) {
   insist(mprotect(pages.data(), pages.size(), access) == 0, "pages can be protected");
@@ -54,10 +55,28 @@ void release_memory(void* data) {
 
 bool is_on_device(const void* address) { return kArena <= address && address < kArena + kAddresses; }
 
+void* take_pinned_memory(size_t bytes) {
+  auto* data = new std::byte[bytes];
+  std::memset(data, 0xFF, bytes);
+  pinned_bytes_of.emplace(data, bytes);
+  return data;
+}
+
+void release_pinned_memory(void* data) {
+  insist(pinned_bytes_of.erase(static_cast<std::byte*>(data)) == 1, "only what was pinned is freed");
+  delete[] static_cast<std::byte*>(data);
+}
+
+bool is_pinned(const void* address) {
+  const auto after = pinned_bytes_of.upper_bound(static_cast<const std::byte*>(address));
+  return after != pinned_bytes_of.begin() && address <= std::prev(after)->first + std::prev(after)->second;
+}
+
 // NOLINTBEGIN(performance-no-int-to-ptr): it may not be a pointer at all.
 bool is_on_host(uintptr_t address) {
   unsigned char resident = 0;
   return address >> 44 != 0 && address >> 48 == 0 && !is_on_device(reinterpret_cast<void*>(address)) &&
+         !is_pinned(reinterpret_cast<void*>(address)) &&
          mincore(reinterpret_cast<void*>(address / kPageBytes * kPageBytes), 1, &resident) == 0;
 }
 // NOLINTEND(performance-no-int-to-ptr)

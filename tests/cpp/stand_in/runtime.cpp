@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -13,11 +14,12 @@
 #include "stand_in.h"
 
 struct StandInGraph {
-  std::vector<std::function<void()>> work;
+  std::vector<std::function<bool()>> work;
 };
 
 struct StandInStream {
-  std::deque<std::function<void()>> work;
+  std::deque<std::function<bool()>> work;  // Each returns whether it has finished.
+  int gpu = 0;
   size_t done = 0;
 };
 
@@ -79,40 +81,74 @@ cudaError_t unless_recording(plait::FunctionRef<cudaError_t()> call) {
   return failed(cudaErrorStreamCaptureUnsupported);
 }
 
-/// The memory must be open.
-void run_until(StandInEvent event) {
+/// Returns false if the stream has to wait for another rank. The memory must be open.
+bool run_until(StandInEvent event) {
   cudaStream_t stream = event.stream;
   while (streams.contains(stream) && !stream->work.empty() && stream->done < event.place) {
-    const auto work = std::move(stream->work.front());
+    if (!stream->work.front()()) return false;
     stream->work.pop_front();
     ++stream->done;
-    work();
+  }
+  return true;
+}
+
+bool try_with_memory_open(plait::FunctionRef<bool()> attempt) {
+  bool finished = false;
+  stand_in::with_memory_open([&] { finished = attempt(); });
+  return finished;
+}
+
+/// The rank that is waited for may be another thread, which needs the runtime meanwhile.
+void keep_trying(plait::FunctionRef<bool()> attempt) {
+  while (!try_with_memory_open(attempt)) {
+    runtime_mutex.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    runtime_mutex.lock();
   }
 }
 
+cudaError_t query(StandInEvent event) {
+  return unless_recording(
+      [&] { return try_with_memory_open([&] { return run_until(event); }) ? cudaSuccess : cudaErrorNotReady; });
+}
+
 void drain(cudaStream_t stream, size_t place = std::numeric_limits<size_t>::max()) {
-  if (streams.contains(stream) && !stream->work.empty())
-    stand_in::with_memory_open([&] { run_until({stream, place}); });
+  if (streams.contains(stream) && !stream->work.empty()) keep_trying([&] { return run_until({stream, place}); });
 }
 
 }  // namespace
 
 cudaError_t stand_in::enqueue(cudaStream_t stream, std::span<const std::byte> arguments, std::function<void()> work) {
+  return enqueue_attempts(stream, arguments, [once = std::move(work)] {
+    once();
+    return true;
+  });
+}
+
+bool stand_in::runs_at_once(cudaStream_t stream) {
+  const std::scoped_lock lock(runtime_mutex);
+  return !streams.contains(stream);
+}
+
+bool stand_in::is_recording(cudaStream_t stream) { return stream != nullptr && stream == recording.stream; }
+
+cudaError_t stand_in::enqueue_attempts(cudaStream_t stream, std::span<const std::byte> arguments,
+                                       std::function<bool()> attempt) {
   const std::scoped_lock lock(runtime_mutex);
   if (health() != cudaSuccess) return health();
   ++launches;
   stand_in_tally.last_gpu = chosen_gpu;
   if (!streams.contains(stream)) {
     stand_in_tally.last_callers_stream = stream;
-    with_memory_open(work);
+    keep_trying(attempt);
     return cudaSuccess;
   }
   for (uintptr_t word = 0; arguments.size() >= sizeof word; arguments = arguments.subspan(sizeof word)) {
     std::memcpy(&word, arguments.data(), sizeof word);
     insist(!is_on_host(word), "kernels get no pointer to the host's memory");
   }
-  stream == recording.stream ? recording.graph.work.push_back(std::move(work))
-                             : stream->work.push_back(std::move(work));
+  stream == recording.stream ? recording.graph.work.push_back(std::move(attempt))
+                             : stream->work.push_back(std::move(attempt));
   return cudaSuccess;
 }
 
@@ -136,6 +172,11 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   const auto architecture = static_cast<int>(setting("STAND_IN_ARCHITECTURE", 80));
   *properties = {"Stand-in", architecture / 10, architecture % 10, 16, stand_in::total_memory()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* text, int room, int index) {
+  std::snprintf(text, room, "0000:%02X:00.0", index);
   return cudaSuccess;
 }
 
@@ -166,9 +207,28 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
 
 cudaError_t cudaFree(void* data) {
   return unless_recording([&] {
-    for (cudaStream_t stream : streams) drain(stream);
+    for (cudaStream_t stream : std::set(streams)) {
+      if (streams.contains(stream) && stream->gpu == gpu_of_memory[data]) drain(stream);
+    }
     stand_in::release_memory(data);
     gpu_of_memory.erase(data);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaMallocHost(void** data, size_t bytes) {
+  return unless_recording([&] {
+    *data = stand_in::take_pinned_memory(bytes);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaFreeHost(void* data) {
+  return unless_recording([&] {
+    for (cudaStream_t stream : std::set(streams)) {
+      if (streams.contains(stream) && stream->gpu == chosen_gpu) drain(stream);
+    }
+    stand_in::release_pinned_memory(data);
     return cudaSuccess;
   });
 }
@@ -183,6 +243,7 @@ cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes,
   const auto move = [=] { std::memcpy(destination, source, bytes); };
   if (stand_in::is_on_device(destination) && stand_in::is_on_device(source)) return stand_in::enqueue(stream, {}, move);
   return unless_recording([&] {
+    if (stand_in::is_pinned(source)) return stand_in::enqueue(stream, {}, move);
     if (stand_in::is_on_device(destination)) {
       const auto* first = static_cast<const std::byte*>(source);
       return stand_in::enqueue(stream, {}, [=, staged = std::vector(first, first + bytes)] {
@@ -206,7 +267,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {
   const std::scoped_lock lock(runtime_mutex);
-  streams.insert(*stream = new StandInStream);
+  streams.insert(*stream = new StandInStream{.gpu = chosen_gpu});
   return cudaSuccess;
 }
 
@@ -224,10 +285,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   });
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return query({stream, std::numeric_limits<size_t>::max()}); }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event) {
-  return stand_in::enqueue(stream, {}, [place = *event] { run_until(place); });
+  return stand_in::enqueue_attempts(stream, {}, [place = *event] { return run_until(place); });
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int) {
@@ -246,7 +307,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return health();
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) { return cudaEventSynchronize(event); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return query(*event); }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return unless_recording([&] {
@@ -287,8 +348,9 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* replayable, cudaGraph
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
   const std::scoped_lock lock(runtime_mutex);
   ++stand_in_tally.graph_launches;
-  return stand_in::enqueue(stream, {}, [all = graph->work] {
-    for (const auto& work : all) work();
+  return stand_in::enqueue_attempts(stream, {}, [all = graph->work, done = size_t{0}]() mutable {
+    while (done < all.size() && all[done]()) ++done;
+    return done == all.size();
   });
 }
 

@@ -27,6 +27,11 @@ inline int64_t setting(const char* name, int64_t usual) {
 
 /// Queues `work`, which is run only when something waits for it. No `arguments` may point into the host's memory.
 cudaError_t enqueue(cudaStream_t stream, std::span<const std::byte> arguments, std::function<void()> work);
+/// The same for work that waits for another rank. The stream tries it again and again, until it returns true.
+cudaError_t enqueue_attempts(cudaStream_t stream, std::span<const std::byte> arguments, std::function<bool()> attempt);
+/// Whether the stream is a test's own, whose work runs at once.
+bool runs_at_once(cudaStream_t stream);
+bool is_recording(cudaStream_t stream);
 
 // The device's memory starts as NaN, ends at a guard page, is never reused, and is open only while work runs.
 
@@ -37,6 +42,12 @@ size_t free_memory();
 bool is_on_device(const void* address);
 bool is_on_host(uintptr_t address);
 void with_memory_open(FunctionRef<void()> work);
+
+// Pinned memory also starts as NaN. Both sides can reach it at any time.
+
+void* take_pinned_memory(size_t bytes);
+void release_pinned_memory(void* data);
+bool is_pinned(const void* address);
 
 // A block's threads are fibers. Each warp runs as far as the next block barrier before another starts.
 

@@ -40,6 +40,12 @@ struct GpuQueue {
   Owned<cudaStream_t, cudaStreamDestroy> owned;  // Empty if the stream is the caller's.
   std::array<Buffer, 4> scratch;
   std::map<std::vector<int64_t>, GraphExec, ShapeOrder> graphs;  // Empty for a shape that has been seen once.
+  int64_t graph_discards = 0;
+
+  void discard_graphs() {
+    graphs.clear();
+    ++graph_discards;
+  }
 };
 
 thread_local GpuQueue* active = nullptr;
@@ -80,7 +86,19 @@ void free_owned(void* memory) {
   clear_error(cudaFree(memory));
 }
 
-void await_stream() { check(cudaStreamSynchronize(current_stream()), "running kernels"); }
+void free_pinned(void* memory) {
+  const CaptureModeGuard guard;
+  clear_error(cudaFreeHost(memory));
+}
+
+void check_allocation(cudaError_t status, int64_t bytes) {
+  if (status == cudaErrorMemoryAllocation) {
+    clear_error(status);
+    fail<OutOfMemoryError>("could not allocate ", ByteCount{bytes}, " on the GPU, which has ",
+                           ByteCount{available_memory()}, " free");
+  }
+  check(status, "allocating");
+}
 
 /// Returns null if the capture was invalidated, as happens when another thread waits for the whole GPU.
 GraphExec record(FunctionRef<void()> body) {
@@ -106,19 +124,18 @@ bool graphs_are_wanted() {
   return setting == nullptr || std::string_view(setting) != "0";
 }
 
-/// Throws if the caller is capturing a graph. A replay would not check the host's data again, and that data may be gone
-/// by then.
+}  // namespace
+
+const Gpu& current_gpu() { return *active_queue().gpu; }
+cudaStream_t current_stream() { return active_queue().stream; }
+int64_t graph_discards() { return active_queue().graph_discards; }
+
 void refuse_callers_graph() {
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   if (!active_queue().owned) check(cudaStreamIsCapturing(current_stream(), &capture), "copying");
   require<Error>(capture == cudaStreamCaptureStatusNone,
                  "this call copies lengths or indices between the host and the GPU, so no CUDA graph can capture it");
 }
-
-}  // namespace
-
-const Gpu& current_gpu() { return *active_queue().gpu; }
-cudaStream_t current_stream() { return active_queue().stream; }
 
 bool kernels_may_overlap() { return active_queue().owned != nullptr && std::getenv("X_NO_PDL") == nullptr; }
 
@@ -137,7 +154,7 @@ void repeat(std::span<const int64_t> shape, FunctionRef<void()> body) {
   auto& graphs = active_queue().graphs;
   if (!graphs.contains(shape)) {
     body();
-    if (graphs.size() == kMaxGraphs) graphs.clear();
+    if (graphs.size() == kMaxGraphs) active_queue().discard_graphs();
     graphs.try_emplace({shape.begin(), shape.end()});
     return;
   }
@@ -148,19 +165,28 @@ void repeat(std::span<const int64_t> shape, FunctionRef<void()> body) {
 
 Buffer allocate(int64_t bytes) {
   GpuQueue& queue = active_queue();
-  queue.graphs.clear();  // The graphs may point into memory that this allocation replaces.
-  const size_t size = std::max<int64_t>(bytes, 1);
+  queue.discard_graphs();  // The graphs may point into memory that this allocation replaces.
+  if (queue.owned) return allocate_lasting(bytes);
   void* data = nullptr;
-  const cudaError_t status =
-      queue.owned ? cudaMalloc(&data, size) : cudaMallocFromPoolAsync(&data, size, queue.gpu->pool, queue.stream);
+  check_allocation(cudaMallocFromPoolAsync(&data, std::max<int64_t>(bytes, 1), queue.gpu->pool, queue.stream), bytes);
+  return {data, bytes, [](void* memory) { clear_error(cudaFreeAsync(memory, active->stream)); }};
+}
+
+Buffer allocate_lasting(int64_t bytes) {
+  void* data = nullptr;
+  check_allocation(cudaMalloc(&data, std::max<int64_t>(bytes, 1)), bytes);
+  return {data, bytes, free_owned};
+}
+
+Buffer allocate_pinned(int64_t bytes) {
+  void* data = nullptr;
+  const cudaError_t status = cudaMallocHost(&data, std::max<int64_t>(bytes, 1));
   if (status == cudaErrorMemoryAllocation) {
     clear_error(status);
-    fail<OutOfMemoryError>("could not allocate ", ByteCount{bytes}, " on the GPU, which has ",
-                           ByteCount{available_memory()}, " free");
+    fail<OutOfMemoryError>("could not pin ", ByteCount{bytes}, " of the host's memory for the GPU");
   }
-  check(status, "allocating");
-  if (queue.owned) return {data, bytes, free_owned};
-  return {data, bytes, [](void* memory) { clear_error(cudaFreeAsync(memory, active->stream)); }};
+  check(status, "pinning memory");
+  return {data, bytes, free_pinned};
 }
 
 int64_t available_memory() {
@@ -181,6 +207,32 @@ void read_back(void* destination, const void* source, int64_t bytes) {
   if (bytes == 0) return;
   queue_copy(destination, source, bytes);
   await_stream();
+}
+
+void queue_zeros(void* memory, int64_t bytes) {
+  if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, current_stream()), "clearing memory");
+}
+
+void await_stream() { check(cudaStreamSynchronize(current_stream()), "running kernels"); }
+
+std::shared_ptr<void> make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  return Owned<cudaStream_t, cudaStreamDestroy>(stream);
+}
+
+std::shared_ptr<void> make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  return Owned<cudaEvent_t, cudaEventDestroy>(event);
+}
+
+void record_event(void* event) {
+  check(cudaEventRecord(static_cast<cudaEvent_t>(event), current_stream()), "recording an event");
+}
+
+void follow_event(void* event) {
+  check(cudaStreamWaitEvent(current_stream(), static_cast<cudaEvent_t>(event)), "waiting for an event");
 }
 
 void* scratch_bytes(ScratchArea area, int64_t bytes) {

@@ -2,26 +2,15 @@
 
 #include <cstdint>
 #include <random>
+#include <span>
+#include <vector>
+
+#include "plait/core/mixing.h"
 
 namespace plait::tables {
 
 /// An id with its bits mixed reversibly: keys are evenly spread, and each belongs to exactly one id.
 using Key = uint64_t;
-
-/// SplitMix64's finaliser.
-constexpr uint64_t mix(uint64_t x) {
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-  x = (x ^ x >> 27) * 0x94D049BB133111EB;
-  return x ^ x >> 31;
-}
-
-constexpr uint64_t unmix(uint64_t x) {
-  x = (x ^ x >> 31 ^ x >> 62) * 0x319642B2D24D8EC3;
-  x = (x ^ x >> 27 ^ x >> 54) * 0x96DE1B173F119089;
-  return x ^ x >> 30 ^ x >> 60;
-}
-
-static_assert(unmix(mix(0x0123456789ABCDEF)) == 0x0123456789ABCDEF);
 
 /// Which of `count` equal parts of the 64-bit numbers holds `bits`.
 constexpr uint64_t part_of(uint64_t bits, uint64_t count) { return static_cast<__uint128_t>(bits) * count >> 64; }
@@ -40,6 +29,12 @@ class KeyCodec {
  public:
   Key of(int64_t id) const { return mix(id ^ salt_); }
   int64_t id(Key key) const { return static_cast<int64_t>(unmix(key) ^ salt_); }
+
+  std::vector<int64_t> ids(std::span<const Key> keys) const {
+    std::vector<int64_t> ids(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) ids[i] = id(keys[i]);
+    return ids;
+  }
 
  private:
   uint64_t salt_ = unpredictable_bits();

@@ -5,6 +5,7 @@
 
 #include "plait/backend/cpu/kernels/kernels.h"
 #include "plait/backend/cpu/simd/vector.h"
+#include "plait/backend/update_formulas.h"
 #include "plait/core/buffer.h"
 
 namespace plait::cpu::PLAIT_ISA {
@@ -161,17 +162,17 @@ void for_each_row(const UpdateRowsArgs args, const Update& update) {
   }
 }
 
-/// w = formula(w, g, first half of the state, second half)
-template <class Formula>
-void update_elements(const UpdateRowsArgs& args, const Formula& formula) {
-  for_each_row(args, [=, width = args.width, scale = args.scale](float* row, float* state, const float* gradient,
-                                                                 auto prefetch) {
+template <UpdateRule::Kind kKind>
+void update_elements(const UpdateRowsArgs& args) {
+  const auto root = [](Floats x) { return sqrt(x); };
+  for_each_row(args, [root, rule = args.rule, width = args.width, scale = args.scale](
+                         float* row, float* state, const float* gradient, auto prefetch) {
     for (int64_t column = 0; column < width; column += kLanes) {
       prefetch(column);
       const int64_t lanes = width - column;
       const RowSegment w{row + column, lanes};
       const auto moment = [=](int which) { return RowSegment{state + which * width + column, lanes}; };
-      w.set(formula(w, load_some(gradient + column, lanes) * scale, moment));
+      w.set(updated_weight<kKind>(rule, Floats(w), load_some(gradient + column, lanes) * scale, moment, root));
     }
   });
 }
@@ -233,33 +234,12 @@ void draw_rows(const DrawRowsArgs& args) {
 
 void update_rows(const UpdateRowsArgs& args) {
   using enum UpdateRule::Kind;
-  const UpdateRule r = args.rule;
-  switch (r.kind) {
-    case sgd: return update_elements(args, [=](Floats w, Floats g, auto) { return w - r.lr * (g + r.decay * w); });
-    case adagrad:
-      return update_elements(args, [=](Floats w, Floats g, auto moment) {
-        const Floats s = Floats(moment(0)) + g * g;
-        moment(0).set(s);
-        return w - r.lr * (g / (sqrt(s) + r.eps));
-      });
+  switch (args.rule.kind) {
+    case sgd: return update_elements<sgd>(args);
+    case adagrad: return update_elements<adagrad>(args);
     case rowwise_adagrad: return update_rowwise(args);
-    case adam:
-      return update_elements(args, [=](Floats w, Floats g, auto moment) {
-        Floats m = moment(0);
-        Floats v = moment(1);
-        moment(0).set(m += (g - m) * r.first_rate);
-        moment(1).set(v += (g * g - v) * r.second_rate);
-        return w - r.lr * (m / (sqrt(v) + r.eps));
-      });
-    case ftrl:
-      return update_elements(args, [=](Floats w, Floats g, auto moment) {
-        const Floats n = moment(0);
-        const Floats root = sqrt(n + g * g);
-        const Floats z = Floats(moment(1)) + (g + r.decay * w - (root - sqrt(n)) / r.lr * w);
-        moment(0).set(n + g * g);
-        moment(1).set(z);
-        return abs(z) <= r.l1 ? Floats{} : ((z < 0.0F ? splat(-r.l1) : splat(r.l1)) - z) / (root / r.lr + 2 * r.l2);
-      });
+    case adam: return update_elements<adam>(args);
+    case ftrl: return update_elements<ftrl>(args);
   }
 }
 
