@@ -19,6 +19,7 @@ from plait.rec._learner import Learner
 from plait.rec._log import Log
 from plait.rec._loss import sampled_loss
 from plait.rec._model import BETAS
+from plait.rec._placement import Placement
 
 EVENTS, ITEMS = 40_000, 12_000
 
@@ -69,7 +70,9 @@ class Plain:
 def work(median_length: int) -> Work:
     settings = Settings()
     log = Log(generated_events(median_length))
-    learner = Learner(log, log.split.training_ends, None, settings, None, plait.comm.init())
+    learner = Learner(
+        log, log.split.training_ends, None, settings, Placement(None, plait.comm.init(), torch.device("cpu"))
+    )
     plain, plan = Plain(learner, settings), learner.plan(1)
     batch = learner.draw(plan[0], 1, 0)[0]
     plain.layers.eval()

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
+#include "plait/backend/backend.h"
 #include "plait/core/check.h"
 #include "plait/tables/gradient_norm.h"
 #include "plait/tables/settings.h"
@@ -22,7 +23,10 @@ using tables::Table;
 
 /// Dropping a table waits for its storage, whose holder may be waiting for the GIL.
 struct HeldTable {
-  explicit HeldTable(Table table) : held(std::make_unique<Table>(std::move(table))) {}
+  explicit HeldTable(Table table) : held(std::make_unique<Table>(std::move(table))) {
+    const NamedDevice where = parse_device(interruptibly([&] { return held->device(); }));
+    if (where.device != Device::cpu) gpu = where.gpu;
+  }
   HeldTable(HeldTable&&) = default;
   ~HeldTable() {
     const WithoutGil released;
@@ -30,6 +34,7 @@ struct HeldTable {
   }
 
   std::unique_ptr<Table> held;
+  std::optional<int> gpu;
 };
 
 tables::Bags bags_from(Arguments& a) {
@@ -37,13 +42,20 @@ tables::Bags bags_from(Arguments& a) {
           a.choice<tables::Pooling>("mode", {"sum", "mean"})};
 }
 
-/// A method whose tensors come by name, and whose `prepare` gives what to run without the GIL.
+/// A method whose tensors come by name, and whose `prepare` gives what to run without the GIL. `stream` is the address
+/// of the caller's stream, if any tensor is on a GPU.
 template <class Prepare>
 void define_call(nb::class_<HeldTable>& type, const char* name, Prepare prepare) {
-  type.def(name, [=](HeldTable& self, const nb::dict& values, nb::handle to_dlpack, int threads) {
-    Arguments a(values, to_dlpack);
-    interruptibly(prepare(*self.held, a, Stream{threads}));
-  });
+  const auto call = [=](HeldTable& self, const nb::dict& values, nb::handle to_dlpack, int threads,
+                        std::optional<uintptr_t> stream) {
+    std::optional<int> gpu;
+    Arguments a(values, to_dlpack, self.gpu ? &gpu : nullptr);
+    const auto run = prepare(*self.held, a);
+    Stream where{threads, gpu.value_or(0)};
+    if (stream) where.cuda = reinterpret_cast<void*>(*stream);  // NOLINT(performance-no-int-to-ptr)
+    interruptibly([&] { run(where); });
+  };
+  type.def(name, call, nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none());
 }
 
 template <class Result, class... Args>
@@ -114,31 +126,31 @@ void bind_tables(nb::module_& module) {
   nb::class_<Storage>(module, "Storage")
       .def(
           "__init__",
-          [](Storage* place, std::optional<int64_t> memory, std::optional<std::filesystem::path> disk) {
-            new (place) Storage({memory, std::move(disk)});
-          },
-          nb::arg().none(), nb::arg().none());
+          [](Storage* place, std::optional<int64_t> memory, std::optional<std::filesystem::path> disk,
+             std::optional<int64_t> device_memory) { new (place) Storage({memory, std::move(disk), device_memory}); },
+          nb::arg().none(), nb::arg().none(), nb::arg().none());
 
   nb::class_<HeldTable> table(module, "Table");
   table
       .def(
           "__init__",
-          [](HeldTable* place, std::string_view json, const Storage& storage, comm::Communicator* comm) {
+          [](HeldTable* place, std::string_view json, const Storage& storage, comm::Communicator* comm,
+             const std::string& device) {
             const tables::Options options = tables::options_from(Json::parse(json));
-            new (place) HeldTable(interruptibly([&] { return Table(options, {storage, comm}); }));
+            new (place) HeldTable(interruptibly([&] { return Table(options, {storage, comm, device}); }));
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 4>())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::keep_alive<1, 4>())
       .def_static(
           "load",
           [](const std::filesystem::path& folder, const Storage& storage, comm::Communicator* comm,
-             std::optional<int64_t> step, std::optional<std::string> name, std::optional<std::string_view> sharding,
-             bool rows_only) {
+             const std::string& device, std::optional<int64_t> step, std::optional<std::string> name,
+             std::optional<std::string_view> sharding, bool rows_only) {
             tables::LoadOptions options{.step = step, .name = std::move(name), .rows_only = rows_only};
             if (sharding) options.sharding = tables::sharding_named(*sharding);
-            return HeldTable(interruptibly([&] { return Table::load(folder, {storage, comm}, options); }));
+            return HeldTable(interruptibly([&] { return Table::load(folder, {storage, comm, device}, options); }));
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg(),
-          nb::keep_alive<0, 3>())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
+          nb::arg(), nb::keep_alive<0, 3>())
       .def("step",
            [](HeldTable& self, float scale, int threads) { interruptibly([&] { self.held->step(scale, {threads}); }); })
       .def("sweep",
@@ -165,27 +177,34 @@ void bind_tables(nb::module_& module) {
                                 s.memory_bytes, s.disk_bytes,     s.index_bytes,  s.hits,       s.misses,
                                 s.prefetched,   s.admissions,     s.evictions};
            })
+      .def("device", unlocked(&Table::device))
+      .def("device_stats",
+           [](const HeldTable& self) {
+             const tables::DeviceStats s = unlocked(&Table::device_stats)(self);
+             return std::vector{s.rows, s.memory_bytes, s.fetched, s.prefetched};
+           })
       .def("export", [](const HeldTable& self) {
         const auto all = std::make_shared<tables::Exported>(unlocked(&Table::export_rows)(self));
         return nb::make_tuple(as_bytes(all->ids.data(), std::ssize(all->ids) * int64_t{sizeof(int64_t)}, all),
                               as_bytes(all->rows.data(), std::ssize(all->rows) * int64_t{sizeof(float)}, all));
       });
 
-  define_call(table, "lookup", [](Table& self, Arguments& a, Stream stream) {
+  define_call(table, "lookup", [](Table& self, Arguments& a) {
     const tables::Lookup call{bags_from(a), a["out"], a.value_or("train", true), a.of_any_type("timestamps"),
                               a["found"]};
-    return [&self, call, stream] { self.lookup(call, stream); };
+    return [&self, call](Stream stream) { self.lookup(call, stream); };
   });
-  define_call(table, "accumulate", [](Table& self, Arguments& a, Stream stream) {
+  define_call(table, "accumulate", [](Table& self, Arguments& a) {
     const tables::Gradient call{bags_from(a), a.of_any_type("grads"), a["found"], a.value_or("scale", 1.0F)};
-    return [&self, call, stream] { self.accumulate(call, stream); };
+    return [&self, call](Stream stream) { self.accumulate(call, stream); };
   });
-  define_call(table, "prefetch", [](Table& self, Arguments& a, Stream stream) {
-    return [&self, ids = a.of_any_type("ids"), stream] { self.prefetch(ids, stream); };
+  define_call(table, "prefetch", [](Table& self, Arguments& a) {
+    return [&self, ids = a.of_any_type("ids")](Stream stream) { self.prefetch(ids, stream); };
   });
-  define_call(table, "assign", [](Table& self, Arguments& a, Stream stream) {
-    return
-        [&self, ids = a.of_any_type("ids"), rows = a.of_any_type("rows"), stream] { self.assign(ids, rows, stream); };
+  define_call(table, "assign", [](Table& self, Arguments& a) {
+    return [&self, ids = a.of_any_type("ids"), rows = a.of_any_type("rows")](Stream stream) {
+      self.assign(ids, rows, stream);
+    };
   });
   module.def("load_extras", [](const std::filesystem::path& folder) {
     const tables::Extras extras = interruptibly([&] { return tables::load_extras(folder); });

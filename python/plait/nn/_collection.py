@@ -44,7 +44,7 @@ class _Collection(TableModule):
             raise ValueError(f"each table needs a feature, and each feature one table; got {self._features}")
 
     def prefetch(self, features: KeyedJagged) -> None:
-        """Start to read the rows of a coming batch from disk."""
+        """Start to read the rows of a coming batch from disk, and to copy them to the tables' GPUs."""
         batch = self._read(features)
         for name, own in self._features.items():
             self.tables[name].prefetch(_joined(batch.ids, own))

@@ -57,11 +57,13 @@ def _backward(
     # A compiled backward pass runs whole, whichever gradients were asked for.
     if for_table and (handle := handle_of(table)).is_wanted():
         handle.accumulate(table, bags, grad, found)
-    return grad.new_zeros(()), weights_gradient(table, bags, grad) if for_weights else grad.new_empty(0)
+    return key.new_zeros((), dtype=torch.float32), weights_gradient(
+        table, bags, grad
+    ) if for_weights else grad.new_empty(0)
 
 
 def _backward_shapes(key: Tensor, ids: Tensor, *more: Any) -> tuple[Tensor, Tensor]:
-    return ids.new_empty((), dtype=torch.float32), ids.new_empty(ids.shape if more[-1] else 0, dtype=torch.float32)
+    return key.new_empty((), dtype=torch.float32), ids.new_empty(ids.shape if more[-1] else 0, dtype=torch.float32)
 
 
 # Their calls count ids and meet other ranks, so the order matters.

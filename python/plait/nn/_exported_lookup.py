@@ -23,7 +23,8 @@ def _copy(table: Table) -> tuple[Tensor, Tensor]:
     more_rows = numpy.array([table._option("default_row") or zeros, zeros], "float32")
     # Tensors that the exporter sees being made, its program copies on every call.
     with _disable_current_modes():
-        return torch.from_numpy(numpy.append(ids, 2**63 - 1)), torch.from_numpy(numpy.vstack([rows, more_rows]))
+        known, all_rows = map(torch.from_numpy, (numpy.append(ids, 2**63 - 1), numpy.vstack([rows, more_rows])))
+        return known.to(table.device), all_rows.to(table.device)
 
 
 def look_up(

@@ -65,7 +65,7 @@ class Handle:
         factor = 1 if self._clipped_in_step is None else self.factor
         self._watch.before_gradient(table, has_optimizer=bool(self.optimizers))
         table._backward(bags, grad if factor == 1 else grad / factor, found)
-        self.proxy.grad = grad.new_full((), math.nan if table._spoiled else factor)
+        self.proxy.grad = self.proxy.new_full((), math.nan if table._spoiled else factor)
 
 
 def handle_of(table: Table) -> Handle:

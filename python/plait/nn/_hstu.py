@@ -66,7 +66,7 @@ class HSTULayer(torch.nn.Module):
         if query_times is None and masks.get("num_targets") is not None:
             query_times = timestamps
         elif query_times is None and timestamps is not None:
-            is_last = torch.isin(torch.arange(1, len(x) + 1, device="cpu"), cu_seqlens)
+            is_last = torch.isin(torch.arange(1, len(x) + 1, device=x.device), cu_seqlens.to(x.device))
             query_times = torch.where(is_last, timestamps, timestamps.roll(-1))
         return self._attend(x, u, q, k, v, cu_seqlens_q=cu_seqlens, q_times=query_times, k_times=timestamps, **masks)
 

@@ -61,6 +61,6 @@ class Jagged:
         total: int = offsets[-1].item()  # type: ignore[assignment]
         torch._check(total >= 0)
         shifts = offsets_of(self._lengths)[bags] - offsets[:-1]
-        places = torch.arange(total, device="cpu") + shifts.repeat_interleave(lengths, output_size=total)
+        places = torch.arange(total, device=bags.device) + shifts.repeat_interleave(lengths, output_size=total)
         weights = None if self._weights is None else self._weights[places]
         return Jagged(self._values.index_select(0, places), lengths, weights)

@@ -1,8 +1,9 @@
 """Jagged batches of histories."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Self
 
 import numpy
 import torch
@@ -19,6 +20,11 @@ class Batch:
     positions: Tensor
     offsets: Tensor
     places: Integers  # Among all events.
+
+    def to(self, device: torch.device) -> Self:
+        """The offsets stay on the host, where attention plans its work."""
+        moved = {name: getattr(self, name).to(device) for name in ("items", "seconds", "positions")}
+        return replace(self, **moved, actions=None if self.actions is None else self.actions.to(device))
 
 
 def batch_of(events: Events, starts: Integers, ends: Integers) -> Batch:

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from plait import nn
-from plait.comm import Communicator
 from plait.rec._batches import Batch, batch_of, cut_by_tokens, training_windows
 from plait.rec._events import Flags, Integers, offsets_of, ranges
 from plait.rec._log import Log
 from plait.rec._loss import sampled_loss
 from plait.rec._model import BETAS, NextItemModel
+from plait.rec._placement import Placement
 from plait.rec._settings import Settings
-from plait.tables import Storage
 
 # While a model takes in new events it goes over old ones too, or it would forget them. An epoch has so many old windows
 # for each that has a new event, and this share of old events count in the loss.
@@ -44,19 +43,19 @@ class Learner:
         ends: Integers,
         unlearned: Flags | None,
         settings: Settings,
-        storage: Storage | None,
-        comm: Communicator,
+        placement: Placement,
     ) -> None:
         events = log.events
-        self._events, self._unlearned, self._settings, self._comm = events, unlearned, settings, comm
+        self._events, self._unlearned, self._settings = events, unlearned, settings
+        self._placement, self._comm = placement, placement.comm
         self._starts, self._ends = training_windows(events, ends, settings.max_length)
         self._items = numpy.flatnonzero(numpy.bincount(events.items[ranges(events.offsets[:-1], ends)[0]]))
         self._has_news = numpy.ones(len(self._starts), bool)
         if unlearned is not None:
             before = offsets_of(unlearned.astype(numpy.int64))
             self._has_news = before[events.next_targets(self._ends - 1) + 1] > before[self._starts]
-        torch.manual_seed(settings.seed)
-        self.model = NextItemModel(settings, log, "learning", storage, comm)
+        placement.seed(settings.seed)
+        self.model = NextItemModel(settings, log, "learning", *placement)
         self.optimizer = torch.optim.Adam(self.model.parameters(), settings.lr, betas=BETAS, fused=True)
         self._table_optimizer = nn.TableOptimizer(self.model)
         # Being drawn as a negative is no sighting of an item.
@@ -80,7 +79,7 @@ class Learner:
         """It also seeds dropout."""
         events, random = self._events, numpy.random.default_rng([self._settings.seed, epoch, 1 + step])
         negatives = random.choice(len(self._items), min(self._settings.negatives, len(self._items)), replace=False)
-        torch.default_generator.manual_seed(int(random.integers(2**62)) + self._comm.rank)
+        self._placement.seed(int(random.integers(2**62)) + self._comm.rank)
         own = slice(self._comm.rank, None, self._comm.size)
         batch = batch_of(events, self._starts[windows[own]], self._ends[windows[own]])
         targets = torch.from_numpy(events.items[events.next_targets(batch.places)])
@@ -98,6 +97,7 @@ class Learner:
         """The batch's mean loss."""
         batch, counted, targets, negatives, all_targets = self.draw(windows, epoch, step)
         model = self.model.train()
+        targets, negatives = targets.to(model.device), negatives.to(model.device)
         states = model(batch)[counted]
         rows = torch.cat([model.items(targets), self._uncounted_items(negatives)])
         vectors = model.with_attributes(torch.cat([targets, negatives]), rows)

@@ -17,6 +17,7 @@ from plait.rec._events import MAX_ACTIONS, Events, Integers
 from plait.rec._log import Log
 from plait.rec._settings import Settings
 from plait.tables import SGD, Adam, Storage, Table, TruncatedNormal
+from plait.tables._table import Device
 
 BETAS = (0.9, 0.98)
 # How often training hides the row of an item that has attributes, so that those learn to stand for an item alone.
@@ -34,18 +35,26 @@ class NextItemModel(torch.nn.Module):
     """
 
     def __init__(
-        self, settings: Settings, log: Log, role: Role, storage: Storage | None, comm: Communicator | None
+        self,
+        settings: Settings,
+        log: Log,
+        role: Role,
+        storage: Storage | None,
+        comm: Communicator | None,
+        device: Device = "cpu",
     ) -> None:
         super().__init__()
         self.settings, self.catalogue, self.item_count = settings, log.catalogue, len(log.events.item_ids)
         self.rank, self.ranks = (comm.rank, comm.size) if comm else (0, 1)
         self.budget = storage._budget if storage else None
         admit_after = settings.admit_after if role == "learning" and settings.admit_after > 1 else None
-        self.table = _table("items", role, settings, storage=storage, comm=comm, admit_after=admit_after)
+        self.table = _table("items", role, settings, storage=storage, comm=comm, device=device, admit_after=admit_after)
+        self.device = torch.device(self.table.device)
         self.items = nn.Embedding(self.table)
         self.attributes = None
         if log.catalogue is not None:
-            self.attributes = nn.EmbeddingBag(_table("attributes", role, settings, comm=comm), include_last_offset=True)
+            attributes = _table("attributes", role, settings, comm=comm, device=device)
+            self.attributes = nn.EmbeddingBag(attributes, include_last_offset=True)
         self.positions = torch.nn.Embedding(settings.max_length, settings.dim)
         torch.nn.init.normal_(self.positions.weight, std=1 / math.sqrt(settings.dim))
         self.dropout = torch.nn.Dropout(settings.dropout)
@@ -55,6 +64,7 @@ class NextItemModel(torch.nn.Module):
         )
         has_actions = log.events.actions is not None
         self.actions = torch.nn.Parameter(torch.zeros(MAX_ACTIONS, settings.dim)) if has_actions else None
+        self.to(self.device)  # Only now, so that the first weights are the same on any device.
 
     @property
     def table_modules(self) -> list[nn.Embedding | nn.EmbeddingBag]:
@@ -64,9 +74,9 @@ class NextItemModel(torch.nn.Module):
         """An item's vector is its own row plus those of its attributes."""
         if self.catalogue is None or self.attributes is None:
             return rows
-        numbers, offsets = map(torch.from_numpy, self.catalogue.bags(items.numpy()))
+        numbers, offsets = (torch.from_numpy(part).to(self.device) for part in self.catalogue.bags(items.cpu().numpy()))
         if self.training:
-            rows = rows * ((torch.rand(len(items)) >= ROW_DROPOUT) | (offsets.diff() == 0))[:, None]
+            rows = rows * ((torch.rand(len(items), device=self.device) >= ROW_DROPOUT) | (offsets.diff() == 0))[:, None]
         vectors: Tensor = rows + self.attributes(numbers, offsets)
         return vectors
 
@@ -78,6 +88,7 @@ class NextItemModel(torch.nn.Module):
         return dropped
 
     def forward(self, batch: Batch) -> Tensor:
+        batch = batch.to(self.device)
         x = self.embed(batch.items, batch.actions, batch.positions)
         for layer in self.layers:
             x = layer(x, batch.offsets, batch.seconds, query_times=batch.seconds)
@@ -85,7 +96,7 @@ class NextItemModel(torch.nn.Module):
 
     @torch.no_grad()
     def last_states(self, events: Events, starts: Integers, ends: Integers) -> Tensor:
-        """Of this rank's share of some histories: every `ranks`th one, from its own number on."""
+        """Of this rank's share of some histories: every `ranks`th one, from its own number on. On the CPU."""
         starts = starts + skipped_events(ends - starts, self.settings.max_length)
         states = []
         # A budget need hold no more items than a batch of training has.
@@ -93,12 +104,12 @@ class NextItemModel(torch.nn.Module):
             own = numpy.arange(run.start + (self.rank - run.start) % self.ranks, run.stop, self.ranks)
             batch = batch_of(events, starts[own], ends[own])
             states.append(self(batch)[batch.offsets[1:] - 1])
-        return torch.cat(states)
+        return torch.cat(states).cpu()
 
     @torch.no_grad()
     def directions(self, items: Tensor) -> Tensor:
-        """Their unit vectors, for scoring. An item of which the model knows nothing has zeros."""
-        return normalize(self.with_attributes(items, self.table.lookup(items, train=False)))
+        """Their unit vectors, on the CPU, for scoring. An item of which the model knows nothing has zeros."""
+        return normalize(self.with_attributes(items, _rows_of(self.table, items))).cpu()
 
     def pieces(self, numbers: Tensor) -> Sequence[Tensor]:
         """As many as one lookup should take: enough for speed, if the budget holds them."""
@@ -116,15 +127,21 @@ class NextItemModel(torch.nn.Module):
         """Its weights and rows, without any optimizer's state, mixed with a share of the present ones if that is above
         0. It may know fewer items and attributes."""
         present = self.dense_state()
-        self.set_dense_state({name: new.lerp(present[name], keeping) for name, new in source.dense_state().items()})
+        given = source.dense_state().items()
+        self.set_dense_state({name: new.to(self.device).lerp(present[name], keeping) for name, new in given})
         counts = [self.item_count, len(self.catalogue.attributes) if self.catalogue else 0]
         for own, theirs, count in zip(self.table_modules, source.table_modules, counts, strict=False):
             for piece in self.pieces(torch.arange(count)):
                 ids = piece[self.rank :: self.ranks]
-                new, old = (module.table.lookup(ids, train=False) for module in (theirs, own))
+                new, old = (_rows_of(module.table, ids).cpu() for module in (theirs, own))
                 # An id with no row on either side must go on having none, so that training gives it its first values.
                 has_row = new.any(1) | old.any(1)
                 own.table.assign(ids[has_row], new.lerp(old, keeping)[has_row])
+
+
+def _rows_of(table: Table, ids: Tensor) -> Tensor:
+    rows: Tensor = table.lookup(ids.to(table.device), train=False)
+    return rows
 
 
 def _table(name: str, role: Role, settings: Settings, **options: Any) -> Table:

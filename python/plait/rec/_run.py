@@ -7,7 +7,6 @@ from statistics import fmean
 
 import numpy
 
-from plait.comm import Communicator
 from plait.rec import _curve, _folder
 from plait.rec._events import Flags
 from plait.rec._exam import Exam
@@ -15,9 +14,9 @@ from plait.rec._folder import Contents, Epoch, Progress
 from plait.rec._learner import Learner
 from plait.rec._log import Log
 from plait.rec._model import NextItemModel
+from plait.rec._placement import Placement
 from plait.rec._ranking import Ranker
 from plait.rec._settings import Settings
-from plait.tables import Storage
 
 STEPS_BETWEEN_SAVES = 2000
 MAX_SAVES_AN_EPOCH = 10
@@ -69,18 +68,18 @@ class Run:
         unlearned: Flags | None,
         out: Path,
         settings: Settings,
-        storage: Storage | None,
-        comm: Communicator,
+        placement: Placement,
     ) -> None:
         self._log, self._unlearned, self._out = log, unlearned, out
-        self._settings, self._storage, self._comm = settings, storage, comm
-        self._learner = Learner(log, log.split.training_ends, unlearned, settings, storage, comm)
-        self._best = NextItemModel(settings, log, "best", storage, comm)
-        self._measured = NextItemModel(settings, log, "measured", storage, comm)
-        self._averaged = NextItemModel(settings, log, "averaged", storage, comm) if settings.averaging else None
+        self._settings, self._placement, self._comm = settings, placement, placement.comm
+        self._learner = Learner(log, log.split.training_ends, unlearned, settings, placement)
+        self._best = NextItemModel(settings, log, "best", *placement)
+        self._measured = NextItemModel(settings, log, "measured", *placement)
+        self._averaged = NextItemModel(settings, log, "averaged", *placement) if settings.averaging else None
         self._is_finished = False
         self._progress = Progress()
-        self._validation = Exam(log.events, log.split.validation.sample(MAX_VALIDATION_USERS), settings.repeats, comm)
+        validation = log.split.validation.sample(MAX_VALIDATION_USERS)
+        self._validation = Exam(log.events, validation, settings.repeats, self._comm)
 
     def start_from(self, earlier: NextItemModel) -> None:
         for model in (self._learner.model, self._best):
@@ -154,7 +153,7 @@ class Run:
         if unlearned is None:
             unlearned = numpy.ones(len(events.items), bool)
             unlearned[self._log.split.training_places(events)] = False
-        learner = Learner(self._log, events.offsets[1:], unlearned, self._settings, self._storage, self._comm)
+        learner = Learner(self._log, events.offsets[1:], unlearned, self._settings, self._placement)
         learner.model.copy_from(self._best)
         first = len(self._progress.curve) + 1
         passes = min(max(LAST_PASSES, LAST_STEPS // max(len(learner.plan(first)), 1)), MAX_LAST_PASSES)

@@ -18,12 +18,13 @@ from plait.rec._columns import Columns
 from plait.rec._folder import Contents, Epoch
 from plait.rec._item_files import read_attributes
 from plait.rec._log import Log, joined_log, unlearned_events, with_attributes
+from plait.rec._placement import Placement, usable_device
 from plait.rec._reading import name_of, read_events
 from plait.rec._rows import EventFile, event_paths
 from plait.rec._run import Report, Run
 from plait.rec._settings import Settings
 from plait.tables import Storage
-from plait.tables._table import Folder
+from plait.tables._table import Device, Folder
 
 
 def _resumed_settings(out: Path, saved: Contents, log: Log, given: Settings, chosen: Settings) -> Settings:
@@ -77,6 +78,7 @@ def train(
     keep_na_ids: bool = False,
     settings: Settings | None = None,
     storage: Storage | None = None,
+    device: Device = "cpu",
     comm: Communicator | None = None,
     on_step: Callable[[int, int], None] = lambda done, total: None,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
@@ -86,7 +88,7 @@ def train(
 
     `user`, `item`, `time` and `action` name the columns, or number them from 1, and `predict` names the actions to
     predict. `items` is a file of items' attributes. `warm_start` is an earlier model's folder, which is only read.
-    `on_step` gets the steps done and in all, of an epoch or of the last passes.
+    `on_step` gets the steps done and in all, of an epoch or of the last passes. The folder is the same on any `device`.
     A user that is blank, or a word such as NA or null, is missing. That is an error, unless `skip_missing_users` leaves
     the row out or `keep_na_ids` takes the word as an id.
     """
@@ -96,6 +98,7 @@ def train(
     if earlier_folder and out.resolve().is_relative_to(earlier_folder.resolve()):
         raise ValueError(f"a warm start leaves {earlier_folder} alone, so its output must be elsewhere, not {out}")
     comm = comm or plait.comm.join(f"rec-{uuid.uuid4().hex}", 0, 1)
+    placement = Placement(storage, comm, usable_device(device, comm))
     earlier_model, earlier = _folder.read_best(earlier_folder, storage, comm) if earlier_folder else (None, None)
 
     names = {"user": user, "item": item, "time": time, "action": action}
@@ -124,14 +127,14 @@ def train(
         chosen = _defaults.for_warm_start(given, earlier.settings, earlier_folder)
     del earlier, new_events, attributes
 
-    with _sole_use(out, comm), torch.random.fork_rng([]), torch.enable_grad():
+    with _sole_use(out, comm), placement.own_random_state(), torch.enable_grad():
         if (out / "manifest.json").exists():
             saved = _folder.peek(out)
-            run = Run(log, unlearned, out, _resumed_settings(out, saved, log, given, chosen), storage, comm)
+            run = Run(log, unlearned, out, _resumed_settings(out, saved, log, given, chosen), placement)
             run.resume(saved.version)
             del saved
         else:
-            run = Run(log, unlearned, out, chosen, storage, comm)
+            run = Run(log, unlearned, out, chosen, placement)
             if earlier_model is not None:
                 run.start_from(earlier_model)
         del earlier_model

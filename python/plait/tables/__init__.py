@@ -16,7 +16,7 @@ from plait.tables._options import (
     TruncatedNormal,
     Uniform,
 )
-from plait.tables._table import Stats, Storage, Table
+from plait.tables._table import DeviceStats, Stats, Storage, Table
 
 __all__ = [
     "FTRL",
@@ -28,6 +28,7 @@ __all__ = [
     "BySteps",
     "ByTime",
     "Constant",
+    "DeviceStats",
     "NonFiniteGradient",
     "Normal",
     "RowwiseAdagrad",

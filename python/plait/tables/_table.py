@@ -3,15 +3,15 @@
 import json
 import math
 import os
-from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple, NoReturn, Self
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self, TypeAlias
 
 from plait import _native
 from plait._sizes import parse_size
 from plait.comm import Communicator
-from plait.comm._arrays import Array, is_tensor, threads_for, to_dlpack
+from plait.comm._arrays import Array, is_tensor, stream_on, threads_for, to_dlpack
 from plait.comm._failing import failing_together
-from plait.tables._arrays import Bags, Mode, empty_like, like_callers
+from plait.tables._arrays import Bags, Mode, empty_like, is_on_gpu, like_callers
 from plait.tables._options import (
     SGD,
     Adagrad,
@@ -25,8 +25,12 @@ from plait.tables._options import (
     to_json,
 )
 
+if TYPE_CHECKING:
+    import torch
+
 Folder = str | os.PathLike[str]
 Sharding = Literal["rows", "replicated"]
+Device: TypeAlias = "str | torch.device"
 
 _ADAGRAD = Adagrad(lr=0.1)
 _TRUNCATED_NORMAL = TruncatedNormal()
@@ -35,14 +39,21 @@ _TRUNCATED_NORMAL = TruncatedNormal()
 class Storage:
     """One budget of `memory` for the rows and optimizer state of any number of tables. The rest goes to `disk`.
 
-    The folder is scratch space, which the ranks of a job may share.
+    The folder is scratch space, which the ranks of a job may share. Tables on GPUs also keep copies of the rows in use
+    there, within `device_memory`.
     """
 
-    def __init__(self, *, memory: int | str | None = None, disk: Folder | None = None) -> None:
-        self._description = f"Storage(memory={memory!r}, disk={disk!r})"
+    def __init__(
+        self, *, memory: int | str | None = None, disk: Folder | None = None, device_memory: int | str | None = None
+    ) -> None:
+        on_device = "" if device_memory is None else f", device_memory={device_memory!r}"
+        self._description = f"Storage(memory={memory!r}, disk={disk!r}{on_device})"
         self._has_disk = disk is not None
-        self._budget = None if memory is None else parse_size(memory, "memory")
-        self._native = _native.Storage(self._budget, None if disk is None else os.fspath(disk))
+        in_memory = None if memory is None else parse_size(memory, "memory")
+        in_device = None if device_memory is None else parse_size(device_memory, "device_memory")
+        # What the rows of one call must fit in.
+        self._budget = min((each for each in (in_memory, in_device) if each is not None), default=None)
+        self._native = _native.Storage(in_memory, None if disk is None else os.fspath(disk), in_device)
 
     def __repr__(self) -> str:
         return self._description
@@ -65,6 +76,15 @@ class Stats(NamedTuple):
     admissions: int
     evictions: int
     hit_rate: float
+
+
+class DeviceStats(NamedTuple):
+    """Of this rank's copies of rows on a GPU: those there now, and those copied while a call waited or ahead of it."""
+
+    rows: int
+    memory_bytes: int
+    fetched: int
+    prefetched: int
 
 
 def _optional_integer(name: str, value: int | None) -> int | None:
@@ -93,6 +113,7 @@ class Table:
         padding_id: int | None = None,
         default_row: Iterable[float] | None = None,
         storage: Storage | None = None,
+        device: Device = "cpu",
         comm: Communicator | None = None,
         sharding: Sharding = "rows",
         threads: int | None = None,
@@ -110,7 +131,7 @@ class Table:
                 "default_row": [] if default_row is None else [number("default_row", value) for value in default_row],
                 "sharding": sharding,
             }
-            self._adopt(_native.Table(json.dumps(options), *self._place(storage, comm, threads)))
+            self._adopt(_native.Table(json.dumps(options), *self._place(storage, device, comm, threads)))
 
     @classmethod
     def load(
@@ -118,6 +139,7 @@ class Table:
         folder: Folder,
         *,
         storage: Storage | None = None,
+        device: Device = "cpu",
         comm: Communicator | None = None,
         step: int | None = None,
         name: str | None = None,
@@ -125,21 +147,21 @@ class Table:
         rows_only: bool = False,
         threads: int | None = None,
     ) -> Self:
-        """The table as last saved, or as saved after `step` steps, on any storage and number of ranks.
+        """The table as last saved, or as saved after `step` steps, on any storage, device and number of ranks.
 
         `name` picks one of several tables. `rows_only` leaves out optimizer state, pending gradients and unadmitted
         ids: the optimizer becomes SGD, which has no state, and the table's next save must be full.
         """
         table = cls.__new__(cls)
         with failing_together(comm, _native.fail_table_call):
-            placement = table._place(storage, comm, threads)
+            placement = table._place(storage, device, comm, threads)
             step = _optional_integer("step", step)
             table._adopt(_native.Table.load(os.fspath(folder), *placement, step, name, sharding, bool(rows_only)))
         return table
 
     def _place(
-        self, storage: Storage | None, comm: Communicator | None, threads: int | None
-    ) -> tuple[_native.Storage, _native.Communicator | None]:
+        self, storage: Storage | None, device: Device, comm: Communicator | None, threads: int | None
+    ) -> tuple[_native.Storage, _native.Communicator | None, str]:
         if not isinstance(storage, Storage | None):
             raise TypeError(f"storage must be a plait.tables.Storage, got {storage!r}")
         if not isinstance(comm, Communicator | None):
@@ -150,12 +172,13 @@ class Table:
         self._comm = comm
         self._fixed_threads = threads
         self._threads = threads or 0
-        return self._storage._native, comm._native if comm else None
+        return self._storage._native, comm._native if comm else None, str(device)
 
     def _adopt(self, native: _native.Table) -> None:
         self._native = native
         self._dim: int = self._option("dim")
         self._name: str = self._option("name")
+        self._device = native.device()
         # Why the next step must be refused, if a framework's backward pass could not raise.
         self._spoiled: str | None = None
 
@@ -168,8 +191,15 @@ class Table:
             self._threads = threads_for(ids) if is_tensor(ids) else 0
         return self._threads
 
+    def _call(self, method: Callable[..., None], bags: Bags, **more: Any) -> None:
+        """Tensors on a GPU are read and written on PyTorch's current stream."""
+        on_gpu = next(filter(is_on_gpu, (bags.ids, more.get("rows"))), None)
+        stream = None if on_gpu is None else stream_on(on_gpu.device.index)
+        method(bags.arguments | more, to_dlpack, self._threads_for(bags.ids), stream)
+
     def __repr__(self) -> str:
-        return f"Table({self._dim}, name={self._name!r}, optimizer={self.optimizer})"
+        device = "" if self._device == "cpu" else f", device={self._device!r}"
+        return f"Table({self._dim}, name={self._name!r}, optimizer={self.optimizer}{device})"
 
     def __len__(self) -> int:
         """The rows of all ranks."""
@@ -188,6 +218,11 @@ class Table:
     @property
     def name(self) -> str:
         return self._name
+
+    @property
+    def device(self) -> str:
+        """Where its lookups and updates run: "cpu" or "cuda:N"."""
+        return self._device
 
     @property
     def optimizer(self) -> Optimizer:
@@ -235,13 +270,12 @@ class Table:
     def _lookup(self, bags: Bags, *, train: bool, timestamps: Array, found: Array = None) -> Array:
         out = empty_like(bags.ids, (*bags.shape, self._dim), "float32")
         call = {"out": out.reshape(-1, self._dim), "train": bool(train), "timestamps": bags.times(timestamps)}
-        self._native.lookup(bags.arguments | call | {"found": found}, to_dlpack, self._threads_for(bags.ids))
+        self._call(self._native.lookup, bags, **call, found=found)
         return out
 
     def prefetch(self, ids: Array) -> None:
-        """Start to read the rows of a coming lookup from disk."""
-        bags = Bags(ids)
-        self._native.prefetch(bags.arguments, to_dlpack, self._threads_for(bags.ids))
+        """Start to read the rows of a coming lookup from disk, and to copy them to the table's GPU."""
+        self._call(self._native.prefetch, Bags(ids))
 
     def accumulate(
         self, ids: Array, grads: Array, *, offsets: Array = None, mode: Mode | None = None, weights: Array = None
@@ -250,8 +284,7 @@ class Table:
         self._accumulate(Bags(ids, offsets=offsets, mode=mode, weights=weights), grads)
 
     def _accumulate(self, bags: Bags, grads: Array, **more: Any) -> None:
-        call = {"grads": bags.for_each_bag(grads, self._dim), **more}
-        self._native.accumulate(bags.arguments | call, to_dlpack, self._threads_for(bags.ids))
+        self._call(self._native.accumulate, bags, grads=bags.for_each_bag(grads, self._dim), **more)
 
     def _forward(self, bags: Bags, *, train: bool, timestamps: Array) -> tuple[Array, Array]:
         """A framework's lookup: the rows, and which ids had one, if some may not."""
@@ -296,8 +329,7 @@ class Table:
     def assign(self, ids: Array, rows: Array) -> None:
         """Give these ids these rows, such as pretrained ones. Any optimizer state that they have stays."""
         bags = Bags(ids)
-        call = {"rows": bags.for_each_bag(rows, self._dim)}
-        self._native.assign(bags.arguments | call, to_dlpack, self._threads_for(bags.ids))
+        self._call(self._native.assign, bags, rows=bags.for_each_bag(rows, self._dim))
 
     @property
     def _fits_in_framework_files(self) -> bool:
@@ -305,7 +337,9 @@ class Table:
 
     def _replace(self, ids: Array, rows: Array) -> None:
         """With what a framework's file holds, which is no optimizer state."""
-        Table(self._dim, optimizer=SGD()).assign(ids, rows)  # If they are not valid, this table keeps its rows.
+        Table(self._dim, optimizer=SGD(), device=self._device).assign(
+            ids, rows
+        )  # If they are not valid, this table keeps its rows.
         self._native.clear()
         self.assign(ids, rows)
 
@@ -322,3 +356,6 @@ class Table:
         *counts, hits, misses, prefetched, admissions, evictions = self._native.stats()
         hit_rate = hits / (hits + misses) if misses else 1.0
         return Stats._make([*counts, hits, misses, prefetched, admissions, evictions, hit_rate])
+
+    def device_stats(self) -> DeviceStats:
+        return DeviceStats._make(self._native.device_stats())

@@ -12,6 +12,13 @@ add_library(plait_tables OBJECT
   checkpoint/folder_watch.cpp
   checkpoint/reading.cpp
   checkpoint/writing.cpp
+  device/device_gradients.cpp
+  device/device_ids.cpp
+  device/device_queue.cpp
+  device/device_table.cpp
+  device/device_table_routing.cpp
+  device/device_tier.cpp
+  device/device_tier_transfer.cpp
   index/distinct_keys.cpp
   index/index.cpp
   sharding/eviction.cpp

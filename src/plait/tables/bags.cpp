@@ -8,13 +8,17 @@ namespace plait::tables {
 
 constexpr int64_t kMaxIds = INT32_MAX;
 
-std::span<const int64_t> read_integers(const ops::Checker& check, std::string_view name, const TensorView& tensor,
-                                       std::vector<int64_t>& spare) {
+void check_integers(const ops::Checker& check, std::string_view name, const TensorView& tensor) {
   check(name, tensor)
       .given()
       .indices()
       .of_rank(1, "[N]")
       .expect(tensor.size() <= kMaxIds, "have at most ", kMaxIds, " elements");
+}
+
+std::span<const int64_t> read_integers(const ops::Checker& check, std::string_view name, const TensorView& tensor,
+                                       std::vector<int64_t>& spare) {
+  check_integers(check, name, tensor);
   if (tensor.dtype == DType::int64 && tensor.strides[0] == 1)
     return {static_cast<const int64_t*>(tensor.data), static_cast<size_t>(tensor.size())};
   spare.resize(tensor.size());
@@ -32,6 +36,40 @@ RowMatrix<float> read_rows(const ops::Checker& check, std::string_view name, con
   return {tensor.floats(), tensor.strides[0]};
 }
 
+int64_t check_bags(const ops::Checker& check, const Bags& bags, const TensorView& mask) {
+  check_integers(check, "ids", bags.ids);
+  const int64_t total = bags.ids.size();
+  check("weights", bags.weights)
+      .of_type(DType::f32)
+      .of_shape({total})
+      .expect(bags.mode == Pooling::sum, "go with the mode sum");
+  check("found", mask).of_type(DType::boolean).of_shape({total});
+  check("offsets", bags.offsets)
+      .indices()
+      .of_rank(1, "[B + 1]")
+      .expect(0 < bags.offsets.size() && bags.offsets.size() <= kMaxIds, "have one element more than there are bags");
+  return bags.offsets ? bags.offsets.size() - 1 : total;
+}
+
+void check_offsets(const ops::Checker& check, const TensorView& offsets, int64_t total) {
+  const ops::Argument argument = check.list("offsets", offsets);
+  const int64_t first = index_of(argument.view(), 0);
+  const int64_t last = index_of(argument.view(), offsets.size() - 1);
+  argument
+      .expect(first == 0 && last == total, "run from 0 to the number of ids, ", total, ", got ", first, " to ", last)
+      .ascending();
+}
+
+void check_lookup(const ops::Checker& check, const Lookup& call, int64_t count, int64_t dim, bool needs_timestamps) {
+  const ops::Shape like_ids = call.bags.ids;
+  read_rows(check, "out", call.out, count, dim);
+  check("out", call.out).writable();
+  check("found", call.found).of_type(DType::boolean).of_shape(like_ids).contiguous();
+  check("timestamps", call.timestamps).indices().of_shape(like_ids);
+  check.that(call.timestamps || !needs_timestamps || call.bags.ids.size() == 0,
+             "a table that evicts by time needs timestamps for training");
+}
+
 void BagPooler::assign_singles(int64_t count) {
   count_ = count;
   starts_.clear();
@@ -40,24 +78,10 @@ void BagPooler::assign_singles(int64_t count) {
 
 void BagPooler::assign(const ops::Checker& check, const Bags& bags, std::optional<int64_t> padding_id,
                        const TensorView& mask) {
+  assign_singles(check_bags(check, bags, mask));
   ids_ = read_integers(check, "ids", bags.ids, copied_ids_);
-  const int64_t total = std::ssize(ids_);
-  assign_singles(total);
-  check("weights", bags.weights)
-      .of_type(DType::f32)
-      .of_shape({total})
-      .expect(bags.mode == Pooling::sum, "go with the mode sum");
-  check("found", mask).of_type(DType::boolean).of_shape({total});
   if (const TensorView& offsets = bags.offsets) {
-    const ops::Argument argument = check("offsets", offsets);
-    argument.indices()
-        .of_rank(1, "[B + 1]")
-        .expect(0 < offsets.size() && offsets.size() <= kMaxIds, "have one element more than there are bags");
-    count_ = offsets.size() - 1;
-    argument.expect(index_of(offsets, 0) == 0 && index_of(offsets, count_) == total,
-                    "run from 0 to the number of ids, ", total, ", got ", index_of(offsets, 0), " to ",
-                    index_of(offsets, count_));
-    argument.ascending();
+    check_offsets(check, offsets, std::ssize(ids_));
     starts_.resize(count_ + 1);
     for (int64_t b = 0; b <= count_; ++b) starts_[b] = index_of(offsets, b);
   }

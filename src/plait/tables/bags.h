@@ -9,13 +9,23 @@
 
 namespace plait::tables {
 
-/// Checks that `tensor` is [N] integers. They are copied to `spare` unless they are consecutive int64.
+/// Checks that `tensor` is [N] integers.
+void check_integers(const ops::Checker& check, std::string_view name, const TensorView& tensor);
+
+/// Checks the same. They are copied to `spare` unless they are consecutive int64.
 std::span<const int64_t> read_integers(const ops::Checker& check, std::string_view name, const TensorView& tensor,
                                        std::vector<int64_t>& spare);
 
 /// Checks that `tensor` is f32 [count, dim], with contiguous rows.
 RowMatrix<float> read_rows(const ops::Checker& check, std::string_view name, const TensorView& tensor, int64_t count,
                            int64_t dim);
+
+/// Checks all but the elements, and returns how many bags there are.
+int64_t check_bags(const ops::Checker& check, const Bags& bags, const TensorView& mask = {});
+/// Checks the elements of offsets into `total` ids.
+void check_offsets(const ops::Checker& check, const TensorView& offsets, int64_t total);
+/// Checks what a lookup has beside its `count` bags.
+void check_lookup(const ops::Checker& check, const Lookup& call, int64_t count, int64_t dim, bool needs_timestamps);
 
 /// The checked bags of one call. Pools rows into the bags, and maps the bags' gradients back to keys.
 class BagPooler {

@@ -40,7 +40,7 @@ Exported Table::export_rows() const {
   const int64_t dim = shard.options.dim;
   const RankGroup ranks = impl.is_row_sharded() ? impl.ranks : RankGroup(nullptr);
   const auto describe = [&] { return concat("export of table \"", shard.options.name, '"'); };
-  ranks.agree(describe, [](CallReport&) {});
+  ranks.agree(describe, [&](CallReport&) { impl.flush_device(); });
   const std::vector<int64_t> counts = ranks.gather(std::vector{shard.rows.size()});
   const int64_t first = std::reduce(counts.begin(), counts.begin() + ranks.rank());
   Exported table;

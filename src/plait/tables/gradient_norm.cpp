@@ -24,7 +24,8 @@ double sum_in_any_order(std::span<const double> terms, const RankGroup& ranks) {
 
 double TableImpl::squared_gradient_norm() {
   std::vector<double> squares;
-  agree("gradient norm", [&](CallReport&) { squares = shard_->squared_gradient_norms(); });
+  agree("gradient norm",
+        [&](CallReport&) { squares = device_ ? device_->squared_gradient_norms() : shard_->squared_gradient_norms(); });
   return sum_in_any_order(squares, is_row_sharded() ? ranks : RankGroup(nullptr));
 }
 

@@ -16,6 +16,9 @@ void for_runs(int64_t count, int64_t length, const Body& body) {
 
 constexpr int64_t kKeysPerRun = 2048;
 
+/// Finding an id costs about as much as adding this many floats.
+constexpr int64_t kElementsPerId = 32;
+
 /// How many rows of this width are worth a task.
 constexpr int64_t rows_per_run(int64_t width) { return std::clamp<int64_t>(65536 / width, 1, kKeysPerRun); }
 

@@ -1,5 +1,6 @@
 #include "plait/core/system.h"
 #include "plait/tables/gradient_norm.h"
+#include "plait/tables/runs.h"
 #include "plait/tables/settings.h"
 #include "plait/tables/table_impl.h"
 
@@ -13,18 +14,23 @@ auto with_lock(const Table& table, const Body& body) {
   return body(impl);
 }
 
-/// Finding an id costs about as much as adding this many floats.
-constexpr int64_t kElementsPerId = 32;
-
-/// Runs `body` under the store's lock, on as many threads as `count_ids(impl)` ids are worth.
+/// Runs `body` under the store's lock, on as many threads as `count_ids(impl)` ids are worth. On a device, the
+/// work that stays on the host chooses its own threads.
 void run_locked(const Table& table, Stream stream, FunctionRef<int64_t(TableImpl&)> count_ids,
                 FunctionRef<void(TableImpl&, const HostBackend&)> body) {
   with_lock(table, [&](TableImpl& impl) {
     const double elements =
         static_cast<double>(count_ids(impl)) * static_cast<double>(impl.shard().options.dim + kElementsPerId);
     if (stream.threads == 0) stream.threads = std::max(1, default_threads() / impl.ranks.on_this_host());
+    if (impl.device() != nullptr) return impl.device()->queue().run(stream, [&] { body(impl, host_backend()); });
     ops::launch(stream, elements, [&](const HostBackend& backend) { body(impl, backend); });
   });
+}
+
+/// As with operators, a call with tensors on a GPU runs on the default stream unless it names another.
+Stream for_tensors(Stream stream, std::initializer_list<TensorView> tensors) {
+  if (!stream.cuda && !std::ranges::all_of(tensors, in_host_memory)) stream.cuda = nullptr;
+  return stream;
 }
 
 auto size_of(const TensorView& ids) {
@@ -50,12 +56,13 @@ Table::Table(const Options& options, const Placement& placement) : impl_(std::ma
   with_lock(*this, [&](TableImpl& impl) {
     std::unique_ptr<Shard> shard;
     std::string description;
-    impl.ranks.agree([&] { return "Table with " + description; },
+    impl.ranks.agree([&] { return concat("Table on a ", device_kind(impl.where().device), " with ", description); },
                      [&](CallReport&) {
                        description = to_json(options).text();
                        shard = impl.make_shard(options);
                      });
     impl.adopt(std::move(shard), 0);
+    impl.connect_devices();
   });
 }
 
@@ -65,17 +72,20 @@ Table& Table::operator=(Table&& other) noexcept = default;
 Table::~Table() = default;
 
 void Table::lookup(const Lookup& call, Stream stream) {
+  stream = for_tensors(stream, {call.bags.ids});
   run_locked(*this, stream, size_of(call.bags.ids),
-             [&](TableImpl& impl, const HostBackend& backend) { impl.lookup(backend, call); });
+             [&](TableImpl& impl, const HostBackend& backend) { impl.lookup(backend, call, stream); });
 }
 
 void Table::prefetch(const TensorView& ids, Stream stream) {
-  run_locked(*this, stream, size_of(ids), [&](TableImpl& impl, const HostBackend&) { impl.prefetch(ids); });
+  stream = for_tensors(stream, {ids});
+  run_locked(*this, stream, size_of(ids), [&](TableImpl& impl, const HostBackend&) { impl.prefetch(ids, stream); });
 }
 
 void Table::accumulate(const Gradient& call, Stream stream) {
+  stream = for_tensors(stream, {call.bags.ids});
   run_locked(*this, stream, size_of(call.bags.ids),
-             [&](TableImpl& impl, const HostBackend& backend) { impl.accumulate(backend, call); });
+             [&](TableImpl& impl, const HostBackend& backend) { impl.accumulate(backend, call, stream); });
 }
 
 void Table::step(float scale, Stream stream) {
@@ -98,6 +108,7 @@ double squared_gradient_norm(const Table& table, Stream stream) {
 void Table::zero_grad() {
   with_lock(*this, [](TableImpl& impl) {
     impl.shard().gradients.clear();
+    if (impl.device() != nullptr) impl.device()->zero_grad();
     impl.shard().progress.has_gradient = false;
   });
 }
@@ -111,8 +122,9 @@ int64_t Table::sweep(Stream stream) {
 }
 
 void Table::assign(const TensorView& ids, const TensorView& rows, Stream stream) {
+  stream = for_tensors(stream, {ids, rows});
   run_locked(*this, stream, size_of(ids),
-             [&](TableImpl& impl, const HostBackend& backend) { impl.assign(backend, ids, rows); });
+             [&](TableImpl& impl, const HostBackend& backend) { impl.assign(backend, ids, rows, stream); });
 }
 
 void Table::clear() {
@@ -133,6 +145,15 @@ int64_t Table::steps() const {
 
 Stats Table::stats() const {
   return with_lock(*this, [](TableImpl& impl) { return impl.shard().stats(); });
+}
+
+DeviceStats Table::device_stats() const {
+  return with_lock(
+      *this, [](TableImpl& impl) { return impl.device() != nullptr ? impl.device()->tier().stats() : DeviceStats(); });
+}
+
+std::string Table::device() const {
+  return with_lock(*this, [](TableImpl& impl) { return name_of(impl.where()); });
 }
 
 Options Table::options() const {

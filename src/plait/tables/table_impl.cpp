@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "plait/comm/communicator_control.h"
 #include "plait/tables/runs.h"
 #include "plait/tables/settings.h"
 #include "plait/tables/sharding/eviction.h"
@@ -13,7 +14,8 @@ TableImpl& TableImpl::of(const Table& table) {
   return *table.impl_;
 }
 
-TableImpl::TableImpl(const Placement& placement) : store(placement.storage.store_), ranks(placement.comm) {
+TableImpl::TableImpl(const Placement& placement)
+    : store(placement.storage.store_), ranks(placement.comm), device_name_(placement.device) {
   require<Error>(store != nullptr, "this Storage has been moved from");
   if (placement.comm != nullptr) rank_ = placement.comm->rank();
 }
@@ -22,14 +24,22 @@ TableImpl::TableImpl(const Placement& placement) : store(placement.storage.store
 TableImpl::~TableImpl() {
   if (!store->process.is_this_one()) {
     [[maybe_unused]] const Shard* abandoned = shard_.release();  // Its file belongs to the parent process.
+    [[maybe_unused]] const DeviceTable* unusable = device_.release();
     return;
   }
   const Store::Lock lock(*store, Store::Lock::Purpose::cleanup);
+  device_.reset();
   shard_.reset();
 }
 
-std::unique_ptr<Shard> TableImpl::make_shard(const Options& options) const {
+std::unique_ptr<Shard> TableImpl::make_shard(const Options& options) {
   check_table_options(options);
+  NamedDevice where = parse_device(device_name_);
+  if (const DeviceTables* kernels = find_device_tables(where.device); kernels != nullptr && !device_) {
+    if (ranks.size() > 1 && device_name_ != name_of(where))
+      where.gpu = comm::CommunicatorControl(*ranks.comm()).usual_gpu();
+    device_ = std::make_unique<DeviceTable>(*this, codec_, where, *kernels);
+  }
   store->claim(rank_);
   return std::make_unique<Shard>(*store, options, codec_);
 }
@@ -38,10 +48,34 @@ void TableImpl::adopt(std::unique_ptr<Shard> shard, int64_t rows) {
   shard_ = std::move(shard);
   rows_of_all_ranks_ = rows;
   if (ranks.size() > 1) router_.emplace(ranks, shard_->options.sharding);
+  if (device_) device_->reset();
 }
 
-void TableImpl::plan(const DistinctKeys& distinct, CallReport& report) {
-  report.counts = router().plan(distinct.keys(), codec_);
+void TableImpl::connect_devices() const {
+  if (!device_ || ranks.size() == 1) return;
+  const comm::Call nothing{
+      .operation = comm::Operation::all_gather, .out = {nullptr, 0, DType::f32}, .in = {nullptr, 0, DType::f32}};
+  device_->queue().run({}, [&] { comm::CommunicatorControl(*ranks.comm()).enqueue(nothing).wait(); });
+}
+
+void TableImpl::flush_device() const {
+  if (device_) device_->flush();
+}
+
+ops::Checker TableImpl::checker_of_either_side(std::string_view call, std::initializer_list<TensorView> tensors,
+                                               const Stream& stream) const {
+  const auto* on_device = std::ranges::find_if_not(tensors, in_host_memory);
+  if (device_ && on_device != tensors.end()) return device_->checker(call, *on_device, stream);
+  return ops::Checker(call);
+}
+
+void TableImpl::plan(std::span<const Key> distinct, CallReport& report) {
+  report.counts = router().plan(distinct, codec_);
+}
+
+void TableImpl::require_finite(bool gradients_are_finite) const {
+  require<NonFiniteGradient>(gradients_are_finite, "accumulate: a gradient of table \"", shard_->options.name,
+                             "\" is NaN or infinite");
 }
 
 void TableImpl::count_rows(const char* call) {
@@ -67,27 +101,41 @@ KeyStats TableImpl::collect_stats(DistinctKeys& distinct, bool train, std::span<
   return {distinct.keys(), counts_, times_};
 }
 
-void TableImpl::lookup(const HostBackend& backend, const Lookup& call) {
+TableImpl::Arrivals TableImpl::route_lookup(const Lookup& call, FunctionRef<KeyStats()> read_call) {
+  KeyStats own;
+  const auto read_and_plan = [&](CallReport& report) {
+    own = read_call();
+    report.time = own.latest_time();
+    report.signal = call.found ? 1 : 0;
+    plan(own.keys, report);
+  };
+  const CallReport plans = agree("lookup", read_and_plan, " with train=", call.train,
+                                 " and admit_after=", shard_->options.admit_after.value_or(0));
+  Arrivals arrived{
+      .ids = router().send_ids(plans.counts), .latest_time = plans.time, .anyone_asks_found = plans.signal != 0};
+  if (call.train && shard_->counts()) router().send(own.counts, arrived.counts);
+  if (call.train && shard_->evicts<ByTime>()) router().send(own.times, arrived.times);
+  return arrived;
+}
+
+void TableImpl::agree_on_lookup(FunctionRef<int64_t()> prepare) {
+  rows_of_all_ranks_ = agree("lookup", [&](CallReport& report) { report.rows = shard_->rows.size() + prepare(); }).rows;
+}
+
+void TableImpl::lookup(const HostBackend& backend, const Lookup& call, const Stream& stream) {
+  if (device_) return device_->lookup(call, stream);
   const Shard::Access access = call.train ? Shard::Access::train : Shard::Access::read;
   const bool timed = call.train && shard_->evicts<ByTime>();
   DistinctKeys* own = nullptr;
   KeyStats key_stats;
-  const auto read_call = [&](CallReport& report) {
+  const auto read_call = [&] {
     const ops::Checker check("lookup");
     pooler_.assign(check, call.bags, shard_->options.padding_id);
-    const ops::Shape like_ids{std::ssize(pooler_.ids())};
-    read_rows(check, "out", call.out, pooler_.count(), shard_->options.dim);
-    check("out", call.out).writable();
-    check("found", call.found).of_type(DType::boolean).of_shape(like_ids).contiguous();
-    check("timestamps", call.timestamps).indices().of_shape(like_ids);
-    check.that(call.timestamps || !timed || pooler_.ids().empty(),
-               "a table that evicts by time needs timestamps for training");
+    check_lookup(check, call, pooler_.count(), shard_->options.dim, timed);
     const auto times = timed && call.timestamps ? read_integers(check, "timestamps", call.timestamps, copied_times_)
                                                 : std::span<const int64_t>();
     own = &deduplicate(pooler_.ids(), /*again=*/call.train);
-    key_stats = collect_stats(*own, call.train, {}, times);
-    if (!times.empty()) report.time = std::ranges::max(key_stats.times);
-    report.signal = call.found ? 1 : 0;
+    return collect_stats(*own, call.train, {}, times);
   };
   const auto record = [&](const DistinctKeys& distinct, int64_t time) {
     store->cancel_prefetch(&distinct);
@@ -95,33 +143,22 @@ void TableImpl::lookup(const HostBackend& backend, const Lookup& call) {
     if (call.train) shard_->record_lookup(backend, key_stats, access);
   };
 
-  if (!router_ || !(call.train || is_row_sharded())) {
-    CallReport report;
-    read_call(report);
+  if (!routes_lookup(call.train)) {
+    key_stats = read_call();
     shard_->prepare_lookup(key_stats, access);
-    record(*own, report.time);
+    record(*own, key_stats.latest_time());
     return write_lookup_output(backend, call, *own, shard_->slots());
   }
 
-  const auto read_and_plan = [&](CallReport& report) {
-    read_call(report);
-    plan(*own, report);
-  };
-  const CallReport plans = agree("lookup", read_and_plan, " with train=", call.train,
-                                 " and admit_after=", shard_->options.admit_after.value_or(0));
-  const std::span<const int64_t> ids = router().send_ids(plans.counts);
-  std::vector<int64_t> counts;
-  std::vector<int64_t> times;
-  if (call.train && shard_->counts()) router().send(key_stats.counts, counts);
-  if (timed) router().send(key_stats.times, times);
+  const Arrivals arrivals = route_lookup(call, read_call);
   DistinctKeys* arrived = nullptr;
-  rows_of_all_ranks_ = agree("lookup", [&](CallReport& report) {
-                         arrived = &deduplicate(ids, /*again=*/call.train);
-                         key_stats = collect_stats(*arrived, call.train, counts, times);
-                         report.rows = shard_->rows.size() + shard_->prepare_lookup(key_stats, access);
-                       }).rows;
-  record(*arrived, plans.time);
-  serve_lookup(backend, call, *own, *arrived, plans.signal != 0);
+  agree_on_lookup([&] {
+    arrived = &deduplicate(arrivals.ids, /*again=*/call.train);
+    key_stats = collect_stats(*arrived, call.train, arrivals.counts, arrivals.times);
+    return shard_->prepare_lookup(key_stats, access);
+  });
+  record(*arrived, arrivals.latest_time);
+  serve_lookup(backend, call, *own, *arrived, arrivals.anyone_asks_found);
 }
 
 void TableImpl::write_lookup_output(const HostBackend& backend, const Lookup& call, const DistinctKeys& distinct,
@@ -148,32 +185,39 @@ void TableImpl::serve_lookup(const HostBackend& backend, const Lookup& call, con
   pooler_.pool(backend, own, router().places(), router().reply_rows(dim), dim,
                {call.out.floats(), call.out.strides[0]});
   if (!anyone_asks_found) return;
-  std::vector<uint8_t> found(slots.size());
-  std::ranges::transform(slots, found.begin(), MemoryTier::holds_row);
-  const std::vector<uint8_t> replied = router().reply(found);
-  found.resize(replied.size());
-  std::ranges::transform(router().places(), found.begin(), [&](uint32_t place) { return replied[place]; });
+  const std::vector<uint8_t> found = router().reply_found(slots);
   if (call.found) own.spread<uint8_t>(found, {0, call.found.size()}, static_cast<uint8_t*>(call.found.data));
 }
 
-void TableImpl::prefetch(const TensorView& ids) {
+void TableImpl::prefetch(const TensorView& ids, const Stream& stream) {
+  if (device_ && !router_) {
+    check_integers(checker_of_either_side("prefetch", {ids}, stream), "ids", ids);
+    return device_->prefetch(ids);
+  }
   DistinctKeys* distinct = nullptr;
   const CallReport plans = agree("prefetch", [&](CallReport& report) {
-    pooler_.assign(ops::Checker("prefetch"), {ids}, {});
+    const ops::Checker check = checker_of_either_side("prefetch", {ids}, stream);
+    pooler_.assign(ops::Checker("prefetch"), {check.list("ids", ids).view()}, {});
     distinct = &deduplicate(pooler_.ids(), /*again=*/true);
-    if (router_) plan(*distinct, report);
+    if (router_) plan(distinct->keys(), report);
   });
-  if (router_) distinct = &deduplicate(router().send_ids(plans.counts), /*again=*/true);
+  if (router_) {
+    const std::span<const int64_t> arrived = router().send_ids(plans.counts);
+    if (device_) {
+      const auto view =
+          TensorView::contiguous(const_cast<int64_t*>(arrived.data()), DType::int64, {std::ssize(arrived)});
+      agree("prefetch", [&](CallReport&) { device_->prefetch(view); });
+      return;
+    }
+    distinct = &deduplicate(arrived, /*again=*/true);
+  }
   store->prefetch(shard_->rows, distinct, distinct->keys());
 }
 
-void TableImpl::accumulate(const HostBackend& backend, const Gradient& call) {
+void TableImpl::accumulate(const HostBackend& backend, const Gradient& call, const Stream& stream) {
+  if (device_) return device_->accumulate(call, stream);
   const int64_t dim = shard_->options.dim;
   DistinctKeys* distinct = nullptr;
-  const auto require_finite = [&](bool finite) {
-    require<NonFiniteGradient>(finite, "accumulate: a gradient of table \"", shard_->options.name,
-                               "\" is NaN or infinite");
-  };
   RowMatrix<float> own_sums;
   const CallReport plans = agree("accumulate", [&](CallReport& report) {
     const ops::Checker check("accumulate");
@@ -184,7 +228,7 @@ void TableImpl::accumulate(const HostBackend& backend, const Gradient& call) {
     if (!router_) return require_finite(shard_->gradients.stage(distinct->keys(), terms_));
     own_sums = {ensure_capacity<float>(own_rows_, std::ssize(distinct->keys()) * dim), dim};
     require_finite(terms_.sum(backend, dim, own_sums));
-    plan(*distinct, report);
+    plan(distinct->keys(), report);
   });
   if (router_) {
     const std::span<const int64_t> ids = router().send_ids(plans.counts);
@@ -196,7 +240,7 @@ void TableImpl::accumulate(const HostBackend& backend, const Gradient& call) {
       require_finite(shard_->gradients.stage(distinct->keys(), terms_));
     });
   }
-  shard_->commit_gradients(distinct->keys());
+  shard_->gradients.commit(distinct->keys(), shard_->record_gradients(distinct->keys()));
 }
 
 void TableImpl::step(const HostBackend& backend, float scale) {
@@ -207,10 +251,11 @@ void TableImpl::step(const HostBackend& backend, float scale) {
     require(std::isfinite(scale), "step: scale must be finite, got ", scale);
     require(static_cast<float>(lr) > 0 || !has_gradient || !std::holds_alternative<FTRL>(options.optimizer),
             "step: FTRL divides by lr, which must be above 0");
-    shard_->prepare_step();
+    device_ ? device_->prepare_step() : shard_->prepare_step();
   };
   agree("step", prepare, " with lr=", lr, ", scale=", scale, has_gradient ? " and a gradient" : " and no gradient");
-  shard_->step(backend, scale);
+  const UpdateRule rule = shard_->record_step();
+  device_ ? device_->step(rule, scale) : shard_->update_rows(backend, rule, scale);
   const int64_t every = options.evict ? std::visit([](const auto& policy) { return policy.every; }, *options.evict) : 0;
   if (every > 0 && shard_->progress.steps % every == 0) sweep();
 }
@@ -219,21 +264,31 @@ int64_t TableImpl::sweep() {
   const int64_t before = size();
   agree("sweep",
         [&](CallReport&) { require(shard_->options.evict.has_value(), "sweep: this table has no eviction policy"); });
-  tables::sweep(*shard_, is_row_sharded() ? ranks : RankGroup(nullptr));
+  const RankGroup holders = is_row_sharded() ? ranks : RankGroup(nullptr);
+  if (device_) {
+    std::vector<Key> evicted;
+    device_->queue().on_host(shard_->rows.index().size(), [&] { tables::sweep(*shard_, holders, &evicted); });
+    device_->tier().forget(evicted);
+  } else {
+    tables::sweep(*shard_, holders, nullptr);
+  }
   count_rows("sweep");
   return before - size();
 }
 
-void TableImpl::assign(const HostBackend& backend, const TensorView& ids, const TensorView& rows) {
+void TableImpl::assign(const HostBackend& backend, const TensorView& ids, const TensorView& rows,
+                       const Stream& stream) {
   const int64_t dim = shard_->options.dim;
   DistinctKeys* distinct = nullptr;
   RowMatrix<const float> given;
   const auto last_given = [&](int64_t key) { return given[distinct->groups().positions_of(key).back()]; };
   RowMatrix<float> own;
+  std::optional<ops::Checker> copies;
   const CallReport plans = agree("assign", [&](CallReport& report) {
+    copies = checker_of_either_side("assign", {ids, rows}, stream);
     const ops::Checker check("assign");
-    pooler_.assign(check, {ids}, {});
-    given = read_rows(check, "rows", rows, pooler_.count(), dim);
+    pooler_.assign(check, {copies->list("ids", ids).view()}, {});
+    given = read_rows(check, "rows", copies->list("rows", rows).view(), pooler_.count(), dim);
     for (int64_t i = 0; i < pooler_.count(); ++i) {
       check.that(std::all_of(given[i], given[i] + dim, [](float x) { return std::isfinite(x); }),
                  "rows must be finite, but row ", i, " is not");
@@ -242,16 +297,21 @@ void TableImpl::assign(const HostBackend& backend, const TensorView& ids, const 
     if (!router_) return;
     own = {ensure_capacity<float>(own_rows_, std::ssize(distinct->keys()) * dim), dim};
     for (int64_t k = 0; k < std::ssize(distinct->keys()); ++k) std::copy_n(last_given(k), dim, own[k]);
-    plan(*distinct, report);
+    plan(distinct->keys(), report);
   });
   if (router_) {
     distinct = &deduplicate(router().send_ids(plans.counts), /*again=*/false);
     given = router().send_rows(backend, own, dim);
   }
   const KeyStats key_stats{distinct->keys()};
-  rows_of_all_ranks_ = agree("assign", [&](CallReport& report) {
-                         report.rows = shard_->rows.size() + shard_->prepare_lookup(key_stats, Shard::Access::assign);
-                       }).rows;
+  const auto prepare = [&](CallReport& report) {
+    if (device_) {
+      device_->tier().flush();  // The rows keep their optimizer state.
+      device_->tier().forget(key_stats.keys);
+    }
+    report.rows = shard_->rows.size() + shard_->prepare_lookup(key_stats, Shard::Access::assign);
+  };
+  rows_of_all_ranks_ = agree("assign", prepare).rows;
   shard_->record_lookup(backend, key_stats, Shard::Access::assign);
   for (int64_t k = 0; k < std::ssize(key_stats.keys); ++k) {
     const uint32_t slot = shard_->slots()[k];
@@ -262,6 +322,7 @@ void TableImpl::assign(const HostBackend& backend, const TensorView& ids, const 
 void TableImpl::clear() {
   agree("clear", [](CallReport&) {});
   shard_->clear();
+  if (device_) device_->reset();
   rows_of_all_ranks_ = 0;
 }
 

@@ -28,6 +28,8 @@ struct StorageOptions {
   std::optional<int64_t> memory;
   /// Where the other rows go. It is scratch space, which the ranks of a job may share.
   std::optional<std::filesystem::path> disk;
+  /// The most bytes of rows and optimizer state on GPUs, which hold copies of the rows in use. By default, no limit.
+  std::optional<int64_t> device_memory{};
 };
 
 /// One budget for any number of this rank's tables. Its copies are the same storage.
@@ -41,11 +43,13 @@ class PLAIT_API Storage {
   std::shared_ptr<Store> store_;
 };
 
-/// Where a table lives. That changes none of its values.
+/// Where a table lives. That changes none of its values, but for a GPU's rounding.
 struct Placement {
   Storage storage{StorageOptions{}};
   /// It must outlive the table.
   comm::Communicator* comm = nullptr;
+  /// Where lookups and updates run, and their tensors are: "cpu", "cuda" or "cuda:N".
+  std::string device{"cpu"};
 };
 
 enum class Pooling : uint8_t { sum, mean };
@@ -95,6 +99,16 @@ struct Stats {
   int64_t evictions = 0;
 };
 
+/// Of this rank's copies of rows on a GPU.
+struct DeviceStats {
+  int64_t rows = 0;
+  /// What counts against the budget.
+  int64_t memory_bytes = 0;
+  /// The rows that have been copied there while a call waited, and ahead of it.
+  int64_t fetched = 0;
+  int64_t prefetched = 0;
+};
+
 struct Exported {
   std::vector<int64_t> ids;  // Ascending.
   std::vector<float> rows;
@@ -116,6 +130,9 @@ struct LoadOptions {
 ///
 /// With a communicator, all ranks make the same calls in the same order, each with its own ids, and a call that fails
 /// on one rank throws on all. The const ones, but for `export_rows`, need no other rank.
+///
+/// On a GPU, a call's kernels may still be running on its stream when it returns. The next call's follow them, on any
+/// stream.
 class PLAIT_API Table {
  public:
   explicit Table(const Options& options, const Placement& placement = {});
@@ -126,7 +143,7 @@ class PLAIT_API Table {
   ~Table();
 
   void lookup(const Lookup& call, Stream stream = {});
-  /// Starts to read the rows of a coming lookup from disk.
+  /// Starts to read the rows of a coming lookup from disk, and to copy them to a GPU. The ids may be on the host.
   void prefetch(const TensorView& ids, Stream stream = {});
   /// Adds to the gradients that the next step applies.
   void accumulate(const Gradient& call, Stream stream = {});
@@ -136,7 +153,8 @@ class PLAIT_API Table {
   /// Applies the eviction policy, and returns how many rows went.
   int64_t sweep(Stream stream = {});
 
-  /// Gives ids [N] these rows, f32 [N, dim], whatever their counts. Of an id's rows, the last one stays.
+  /// Gives ids [N] these rows, f32 [N, dim], whatever their counts. Of an id's rows, the last one stays. Either
+  /// tensor may be on the host.
   void assign(const TensorView& ids, const TensorView& rows, Stream stream = {});
   /// Erases every row and count.
   void clear();
@@ -150,6 +168,9 @@ class PLAIT_API Table {
   int64_t size() const;
   int64_t steps() const;
   Stats stats() const;
+  DeviceStats device_stats() const;
+  /// "cpu" or "cuda:N".
+  std::string device() const;
   Options options() const;
   double lr() const;
   void set_lr(double lr);

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from comm.ranks import on_threads
+from devices import EVERYTHING, REAL_GPU
 from plait import tables as t
 from tables.dictionary import Dictionary
 
@@ -170,15 +171,15 @@ def play(table, calls, comm, folder, prefetches):
     return b"".join(part.tobytes() for part in bits)
 
 
-def perform(script, folder, layouts, tiered):
+def perform(script, folder, layouts, tiered, device="cpu"):
     bits = []
     for life, ((step, calls), (ranks, sharding)) in enumerate(zip(script.lives, layouts, strict=True)):
 
         def live(comm, life=life, step=step, calls=calls, sharding=sharding):
             budget = MOST_IDS * 4 * script.dim * (1 if isinstance(script.options["optimizer"], t.SGD) else 3)
-            storage = t.Storage(memory=budget, disk=folder / "disk") if tiered else None
-            place = {"storage": storage, "comm": comm, "sharding": sharding}
-            neighbour = t.Table(2, optimizer=t.SGD(), storage=storage, comm=comm)
+            storage = t.Storage(memory=budget, disk=folder / "disk", device_memory=budget) if tiered else None
+            place = {"storage": storage, "device": device, "comm": comm, "sharding": sharding}
+            neighbour = t.Table(2, optimizer=t.SGD(), storage=storage, device=device, comm=comm)
             rows = neighbour.lookup(np.arange(50))
             table = (
                 t.Table.load(folder / "saved", step=step, **place)
@@ -200,3 +201,12 @@ def test_a_table_is_a_dictionary_and_its_tiers_change_no_bit(seed, tmp_path):
     assert perform(script, tmp_path / "a", layouts, tiered=False) == perform(
         script, tmp_path / "b", layouts, tiered=True
     )
+
+
+@pytest.mark.parametrize("seed", range(40 if EVERYTHING else 3))
+def test_the_same_holds_on_gpus(seed, tmp_path, moved_arrays):
+    script = Script(seed)
+    counts = [1] if REAL_GPU else [1, 2]
+    layouts = [(script.r.choice(counts), script.r.choice(["rows", "rows", "replicated"])) for _ in script.lives]
+    whole, tiered = (perform(script, tmp_path / str(each), layouts, each, "cuda") for each in (False, True))
+    assert whole == tiered

@@ -88,6 +88,10 @@ def train(
     patience: Annotated[int | None, _setting("Stop after so many epochs with no better validation.")] = None,
     memory: Memory = None,
     disk: Disk = None,
+    device: _flags.Device = "cpu",
+    device_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Each rank's budget for item rows on its GPU.")
+    ] = None,
     threads: _flags.Threads = None,
 ) -> None:
     """Train a next-item model, test it on users' last events, and then learn those too. It also runs under torchrun."""
@@ -96,7 +100,9 @@ def train(
     from plait import rec
 
     settings = rec.Settings(**{name: given[name] for name in vars(rec.Settings()) if name in given})
-    storage = Storage(memory=memory, disk=disk or (out / "rows" if memory else None))
+    if device_memory and device == "cpu":
+        raise ValueError("--device-memory needs --device cuda")
+    storage = Storage(memory=memory, disk=disk or (out / "rows" if memory else None), device_memory=device_memory)
     with plait.comm.init() as comm, ExitStack() as bar:
         leads, started = comm.rank == 0, clock.monotonic()
         show = bar.enter_context(progress_bar("Training", wanted=leads))
@@ -125,6 +131,7 @@ def train(
             keep_na_ids=keep_na_ids,
             settings=settings,
             storage=storage,
+            device=device,
             comm=comm,
             on_step=lambda done, total: show(done, total),
             on_epoch=on_epoch,

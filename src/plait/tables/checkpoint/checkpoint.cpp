@@ -167,9 +167,10 @@ void restore(const std::filesystem::path& path, const LockedTables& locked, std:
     hold_for_reading(path, folder);
     chain = choose_saves(path, step);
     description += concat(" of save ", chain[0].file);
-    for (const TableImpl* table : locked.tables) {
+    for (TableImpl* table : locked.tables) {
       const Options& options = shards.emplace_back(table->make_shard(choose_options(*table, chain[0])))->options;
-      description += concat(" \"", options.name, options.sharding == Sharding::rows ? "\"" : "\" (replicated)");
+      description += concat(" \"", options.name, options.sharding == Sharding::rows ? "\"" : "\" (replicated)",
+                            " on a ", device_kind(table->where().device));
     }
     also(chain[0]);
     for (size_t i = 0; i < shards.size(); ++i) {
@@ -236,6 +237,7 @@ void save(const std::filesystem::path& path, std::span<Table* const> tables, con
       for (const TableImpl* table : locked.tables) {
         const std::string name =
             checkpoint_file(token, concat("table-", own_files.size(), "-rank-", ranks.rank(), ".safetensors"));
+        table->flush_device();
         own_files.push_back(
             write_shard(path / name, table->shard(), {ranks.rank(), ranks.size()}, start.rows > 0).text());
       }
@@ -317,6 +319,7 @@ Table Table::load(const std::filesystem::path& folder, const Placement& placemen
     return saved;
   };
   restore(folder, LockedTables({impl.get()}), options.step, options.rows_only, choose_options, [](const Save&) {});
+  impl->connect_devices();
   return Table(std::move(impl));
 }
 

@@ -85,7 +85,7 @@ std::optional<EvictionOrder> expired(int64_t clock, int64_t ttl) {
 
 }  // namespace
 
-void sweep(Shard& shard, const RankGroup& ranks) {
+void sweep(Shard& shard, const RankGroup& ranks, std::vector<Key>* evicted) {
   const EvictionCandidates rows{shard, ranks, shard.awaiting()};
   const EvictionCandidates counts{shard, ranks, rows.awaiting, /*with_rows=*/false};
   const auto cutoff = [&](const EvictionCandidates& candidates) {
@@ -103,8 +103,15 @@ void sweep(Shard& shard, const RankGroup& ranks) {
   const std::optional<EvictionOrder> last_row = cutoff(rows);
   const std::optional<EvictionOrder> last_count = cutoff(counts);
   if (!last_row && !last_count) return;
+  std::mutex listing;
   shard.events.evictions += shard.rows.erase_if([&](Key key, const Entry& entry, int64_t score) {
-    return eviction_order(score, shard.codec.id(key)) <= (entry.has_row() ? last_row : last_count) && !rows.spared(key);
+    if (eviction_order(score, shard.codec.id(key)) > (entry.has_row() ? last_row : last_count) || rows.spared(key))
+      return false;
+    if (evicted != nullptr && entry.has_row()) {
+      const std::scoped_lock lock(listing);
+      evicted->push_back(key);
+    }
+    return true;
   });
 }
 

@@ -2,7 +2,9 @@
 
 #include <numeric>
 
+#include "plait/comm/communicator_control.h"
 #include "plait/tables/runs.h"
+#include "plait/tables/tiers/memory_tier.h"
 
 namespace plait::tables {
 
@@ -27,7 +29,7 @@ std::vector<int64_t> Router::plan(std::span<const Key> distinct, KeyCodec codec)
 }
 
 template <class T>
-void Router::exchange(Direction direction, const T* from, T* to, int64_t width) const {
+comm::Call Router::exchange_call(Direction direction, const T* from, T* to, int64_t width) const {
   const int rank = ranks_.rank();
   comm::Call call{.operation = replicated_ ? comm::Operation::all_gather : comm::Operation::all_to_all,
                   .out = {to, 0, comm::dtype_of<T>()},
@@ -40,7 +42,11 @@ void Router::exchange(Direction direction, const T* from, T* to, int64_t width) 
           width * (direction == Direction::out ? count(rank, peer) : count(peer, rank)));
   }
   if (replicated_) call.in.count = width * count(rank, rank);
-  ranks_.comm()->run(call);
+  return call;
+}
+
+void Router::exchange_on_device(Direction direction, RowMatrix<const float> from, RowMatrix<float> to) const {
+  comm::CommunicatorControl(*ranks_.comm()).enqueue(exchange_call(direction, from.data, to.data, from.stride)).wait();
 }
 
 Interval Router::own_arrivals() const {
@@ -84,10 +90,14 @@ RowMatrix<const float> Router::reply_rows(int64_t dim) {
   return {rows, dim};
 }
 
-std::vector<uint8_t> Router::reply(const std::vector<uint8_t>& flags) const {
+std::vector<uint8_t> Router::reply_found(std::span<const uint32_t> slots) const {
+  std::vector<uint8_t> found(slots.size());
+  std::ranges::transform(slots, found.begin(), MemoryTier::holds_row);
   std::vector<uint8_t> replied(order_.size());
-  exchange(Direction::back, flags.data(), replied.data());
-  return replied;
+  exchange(Direction::back, found.data(), replied.data());
+  found.resize(replied.size());
+  std::ranges::transform(places_, found.begin(), [&](uint32_t place) { return replied[place]; });
+  return found;
 }
 
 }  // namespace plait::tables

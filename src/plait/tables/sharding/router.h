@@ -26,17 +26,26 @@ class Router {
   RowMatrix<float> replies(int64_t dim);
   /// Sends the `replies` back. The reply for distinct id k is row `places()[k]`.
   RowMatrix<const float> reply_rows(int64_t dim);
-  std::vector<uint8_t> reply(const std::vector<uint8_t>& flags) const;
+  /// Given the slot of each id that arrived, returns whether each of this rank's distinct ids has a row.
+  std::vector<uint8_t> reply_found(std::span<const uint32_t> slots) const;
   std::span<const uint32_t> places() const { return places_; }
+  /// The distinct ids in the order that they are sent.
+  std::span<const uint32_t> order() const { return order_; }
+
+  enum class Direction : uint8_t { out, back };
+  /// Exchanges a row for each id sent or arrived, on the stream of the enclosing `run`, and waits for that.
+  void exchange_on_device(Direction direction, RowMatrix<const float> from, RowMatrix<float> to) const;
 
   /// Where this rank's own ids are among those that arrived.
   Interval own_arrivals() const;
 
  private:
-  enum class Direction : uint8_t { out, back };
-
   template <class T>
-  void exchange(Direction direction, const T* from, T* to, int64_t width = 1) const;
+  comm::Call exchange_call(Direction direction, const T* from, T* to, int64_t width) const;
+  template <class T>
+  void exchange(Direction direction, const T* from, T* to, int64_t width = 1) const {
+    ranks_.comm()->run(exchange_call(direction, from, to, width));
+  }
   int64_t count(int from, int to) const { return counts_[from * ranks_.size() + to]; }
 
   RankGroup ranks_;

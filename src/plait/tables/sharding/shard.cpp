@@ -80,13 +80,14 @@ void Shard::record_lookup(const HostBackend& backend, const KeyStats& key_stats,
   if (access == Access::train) await(key_stats.keys);
 }
 
-void Shard::commit_gradients(std::span<const Key> keys) {
-  // Drop the gradients of keys without rows now. The step would drop them too, but by then the keys may have been
-  // admitted.
-  if (options.admit_after) rows.locate(keys, locations_);
-  gradients.commit(keys, options.admit_after ? locations_.rowless : std::span<const uint32_t>());
+std::span<const uint32_t> Shard::record_gradients(std::span<const Key> keys) {
   progress.has_gradient = true;
   await(keys);
+  if (!options.admit_after) return {};
+  // Drop the gradients of keys without rows now. The step would drop them too, but by then the keys may have been
+  // admitted.
+  rows.locate(keys, locations_);
+  return locations_.rowless;
 }
 
 std::vector<double> Shard::squared_gradient_norms() {
@@ -101,11 +102,16 @@ void Shard::prepare_step() {
   rows.make_resident(locations_, 0);
 }
 
-void Shard::step(const HostBackend& backend, float scale) {
+UpdateRule Shard::record_step() {
   ++progress.steps;
   if (std::exchange(progress.has_gradient, false)) ++progress.updates;
+  awaiting_.clear();
+  awaiting_sorted_ = 0;
+  return update_rule(options.optimizer, std::max<int64_t>(progress.updates, 1));
+}
+
+void Shard::update_rows(const HostBackend& backend, const UpdateRule& rule, float scale) {
   rows.mark_changed(locations_);
-  const UpdateRule rule = update_rule(options.optimizer, std::max<int64_t>(progress.updates, 1));
   const MemoryTier& memory = rows.memory();
   for_runs(std::ssize(locations_.slots), rows_per_run(options.dim), [&](Interval run) {
     // Update the rows in ranges that each end at a key with no row.
@@ -120,8 +126,6 @@ void Shard::step(const HostBackend& backend, float scale) {
     }
   });
   gradients.clear();
-  awaiting_.clear();
-  awaiting_sorted_ = 0;
 }
 
 void Shard::await(std::span<const Key> keys) {

@@ -19,6 +19,8 @@ struct Progress {
 
 /// How often and how recently one call saw some distinct keys, over all ranks.
 struct KeyStats {
+  int64_t latest_time() const { return times.empty() ? INT64_MIN : std::ranges::max(times); }
+
   std::span<const Key> keys;
   std::span<const int64_t> counts;  // Empty unless the table counts ids.
   std::span<const int64_t> times;   // Empty unless the table evicts by time.
@@ -43,12 +45,15 @@ class Shard {
   /// The memory tier's slot for each key of the lookup.
   std::span<const uint32_t> slots() const { return locations_.slots; }
 
-  void commit_gradients(std::span<const Key> keys);
+  /// Returns the positions of the keys whose gradients must be dropped.
+  std::span<const uint32_t> record_gradients(std::span<const Key> keys);
   /// Of each pending gradient. One whose key has no row counts as zero, since the step will drop it.
   std::vector<double> squared_gradient_norms();
 
   void prepare_step();
-  void step(const HostBackend& backend, float scale);
+  /// Counts a step, and returns its rule.
+  UpdateRule record_step();
+  void update_rows(const HostBackend& backend, const UpdateRule& rule, float scale);
 
   /// The keys that training has looked up or given a gradient since the last step, ascending. Eviction spares them.
   std::span<const Key> awaiting();

@@ -35,6 +35,8 @@ Store::Lock::~Lock() {
 
 Store::Store(StorageOptions options) : options_(std::move(options)) {
   require(options_.memory.value_or(1) > 0, "Storage: memory must be above 0, got ", options_.memory.value_or(0));
+  require(options_.device_memory.value_or(1) > 0, "Storage: device_memory must be above 0, got ",
+          options_.device_memory.value_or(0));
   if (!options_.disk) return;
   require(options_.memory.has_value(), "Storage: a disk needs a memory budget, beyond which rows go there");
   require(!options_.disk->empty(), "Storage: disk must name a folder");

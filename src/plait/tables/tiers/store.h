@@ -12,6 +12,7 @@
 
 namespace plait::tables {
 
+class DeviceTier;
 class TieredRows;
 
 /// What the tables of one Storage share: a budget, a folder, a thread that prefetches, and one lock, since any table's
@@ -55,6 +56,10 @@ class Store {
   void require_room(const TieredRows& requester, int64_t in_use, int64_t missing) const;
   /// How many more slots `requester` may have: at least `needed`, and up to `wanted` if other tables have colder rows.
   int64_t grant(const TieredRows& requester, int64_t needed, int64_t wanted);
+
+  std::optional<int64_t> device_budget() const { return options_.device_memory; }
+  /// Those that share that budget.
+  std::vector<DeviceTier*> device_tiers;
 
   /// `tag` identifies the task, for `cancel_prefetch`.
   void prefetch(TieredRows& rows, const void* tag, std::span<const Key> keys);
