@@ -109,6 +109,53 @@ TEST_P(EmbeddingsTest, SumBagsAsFloat64Does) {
 
 PLAIT_ON_CPU_PATHS(EmbeddingsTest);
 
+using TableOnDeviceTest = KernelTest;
+
+// A gradient of -1 for each occurrence makes a row count them.
+TEST_P(TableOnDeviceTest, CountsOccurrencesWithinASmallBudget) {
+  constexpr int64_t kDim = 70;
+  constexpr int64_t kIds = 700;
+  const Backend& device = find_backend(backend().device);
+  const tables::Storage storage({.device_memory = 250 * kDim * sizeof(float)});
+  tables::Table table({.dim = kDim, .optimizer = tables::SGD{1}, .initializer = tables::Constant{}},
+                      {.storage = storage, .device = on_gpu() ? "cuda" : "cpu"});
+  const Matrix minus_ones(kIds, kDim, -1);
+  const int64_t bytes = kIds * kDim * sizeof(float);
+  std::array<Buffer, 3> memory;
+  device.run({}, [&] {
+    for (Buffer& buffer : memory) buffer = device.allocate(bytes);
+    device.copy(memory[2].data(), minus_ones.data.data(), bytes);
+  });
+  const tables::Bags bags{TensorView::contiguous(memory[0].data(), DType::int64, {kIds}, device.device)};
+  const auto rows_in = [&](const Buffer& buffer) {
+    return TensorView::contiguous(buffer.data(), DType::f32, {kIds, kDim}, device.device);
+  };
+
+  std::map<int64_t, float> expected;
+  const Stream default_stream{.cuda = nullptr};
+  for (int step = 0; step < 4; ++step) {
+    std::vector<int64_t> ids(kIds);
+    for (int64_t& id : ids) id = uniform(0, 1) * uniform(100 * step, 100 * step + 200) * -(int64_t{1} << 50);
+    if (step % 2 == 1) table.prefetch(TensorView::contiguous(ids.data(), DType::int64, {kIds}));
+    device.run(default_stream, [&] { device.copy(memory[0].data(), ids.data(), kIds * sizeof(int64_t)); });
+    table.lookup({.bags = bags, .out = rows_in(memory[1])});
+    Matrix rows(kIds, kDim);
+    device.run(default_stream, [&] { device.read_back(rows.data.data(), memory[1].data(), bytes); });
+    for (int64_t i = 0; i < kIds; ++i) ASSERT_EQ(rows(i, i % kDim), expected[ids[i]]);
+    table.accumulate({.bags = bags, .grads = rows_in(memory[2])});
+    table.step();
+    for (const int64_t id : ids) ++expected[id];
+  }
+  const tables::Exported exported = table.export_rows();
+  ASSERT_EQ(exported.ids.size(), expected.size());
+  for (size_t i = 0; const auto& [id, count] : expected) {
+    ASSERT_EQ(exported.ids[i], id);
+    ASSERT_EQ(exported.rows[++i * kDim - 1], count);
+  }
+}
+
+PLAIT_ON_EVERY_PATH(TableOnDeviceTest);
+
 TEST(TableTest, CountsOccurrencesOnTwoHostsAndResumesOnOneRank) {
   constexpr int64_t kDim = 200;
   constexpr int64_t kIds = 300;
