@@ -37,7 +37,7 @@ def pytorchs_experts(layer: nn.MoE, x: Tensor, ids: Tensor, weights: Tensor) -> 
     gate, up = torch._grouped_mm(x.index_select(0, pairs // layer.top_k), layer.up.mT, ends).chunk(2, -1)
     rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, layer.down.mT, ends)
     row_of = torch.empty_like(pairs).scatter_(0, pairs, torch.arange(len(pairs), device=x.device))
-    return (weights.to(x.dtype)[:, None] @ rows.index_select(0, row_of).unflatten(0, ids.shape))[:, 0]
+    return torch.bmm(weights.to(x.dtype)[:, None], rows.index_select(0, row_of).view(*ids.shape, -1))[:, 0]
 
 
 def plaits_experts(layer: nn.MoE, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

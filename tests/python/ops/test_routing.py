@@ -126,13 +126,14 @@ def test_cuda_indices_from_permute_are_trusted_until_they_change(mode):
     x, weights, w1, w2, ids = (each.cuda() for each in arguments.values())
     with mode():
         routed = ops.moe_permute(x, ids, 4)
-        # A graph could not capture a wait.
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            rows = ops.ffn(routed.rows, w1, w2, activation="swiglu", counts=routed.counts)
-            y = ops.moe_unpermute(rows, routed.row_of, weights=weights)
-        graph.replay()
-        torch.testing.assert_close(y.cpu(), mixture_by_definition(**arguments), atol=2**-8, rtol=2**-6)
+    # A graph could not capture a wait.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        rows = ops.ffn(routed.rows, w1, w2, activation="swiglu", counts=routed.counts)
+        y = ops.moe_unpermute(rows, routed.row_of, weights=weights)
+    graph.replay()
+    torch.testing.assert_close(y.cpu(), mixture_by_definition(**arguments), atol=2**-8, rtol=2**-6)
 
+    with mode():
         with pytest.raises(ValueError, match="row_of must be from -1 to 29"):
             ops.moe_unpermute(rows[:30], routed.row_of)
         with pytest.raises(ValueError, match="counts must add up to at most 40"):

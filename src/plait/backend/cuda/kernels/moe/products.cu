@@ -37,7 +37,6 @@ TensorView with_vector_rows(const TensorView& matrix, ScratchArea area) {
 bool has_large_groups(const TiledProduct& product, int64_t groups) {
   constexpr double kLargeGroupRows = 1024;
   constexpr double kLargeMatrix = 8 << 20;
-  if (std::getenv("X_BLAS")) return std::getenv("X_BLAS")[0] == '1';
   const double rows = product.x.shape[product.groups_inputs() ? 1 : 0];
   const double matrix = static_cast<double>(product.x.size()) * product.out.width() / rows;
   return rows >= kLargeGroupRows * groups && matrix >= kLargeMatrix;

@@ -58,12 +58,10 @@ struct OneVector {
   static PLAIT_DEVICE Floats load(View::Element first) { return widen(fetch(first), first.dtype); }
 
   static PLAIT_DEVICE void store(View::Element first, const Floats& x) {
-    Quad* quads = quads_at(first);
     if (first.dtype == DType::f32) {
-      store_quad(quads, {bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])});
-      store_quad(quads + 1, {bits_of(x[4]), bits_of(x[5]), bits_of(x[6]), bits_of(x[7])});
+      store_vector(&first.as<float>(), x);
     } else {
-      store_quad(quads, first.dtype == DType::bf16 ? narrow_vector<Bf16>(x) : narrow_vector<F16>(x));
+      store_quad(quads_at(first), first.dtype == DType::bf16 ? narrow_vector<Bf16>(x) : narrow_vector<F16>(x));
     }
   }
 

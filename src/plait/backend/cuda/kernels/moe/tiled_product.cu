@@ -4,8 +4,6 @@
 
 #include "plait/backend/cuda/kernels/moe/tiled_product.h"
 
-#include <cstdlib>
-
 #include "plait/backend/cuda/kernels/matmul/epilogue.h"
 #include "plait/backend/cuda/kernels/moe/row_pieces.h"
 
@@ -111,8 +109,7 @@ struct TiledProblem {
         activation(p.activation),
         gated(p.up),
         has_epilogue(p.bias || gated || activation != Activation::none || scale != 1),
-        stores_vectors(has_vector_rows(p.out)),
-        ahead(std::getenv("X_AHEAD") ? std::atoi(std::getenv("X_AHEAD")) : 0) {}
+        stores_vectors(has_vector_rows(p.out)) {}
 
   static TensorView by_column(const TensorView& w) { return (w.rank == 3 ? w : w.with_axis(0)).transposed(1, 2); }
 
@@ -161,7 +158,6 @@ struct TiledProblem {
   bool gated;
   bool has_epilogue;
   bool stores_vectors;
-  int ahead;
 };
 
 /// The warps form a grid. Those in one of its columns take the tile's fragments of rows in turns, and so share the work
@@ -290,11 +286,6 @@ struct TiledProductKernel : TiledProblem {
         right.template start_step<kLineSize, kThreads>(&stage.w[kLineSize]);
         upper.template start_step<kTransposedX ? kLineSize : kRows, kThreads>(&stage.x[0]);
         if constexpr (kTransposedX) lower.template start_step<kLineSize, kThreads>(&stage.x[kLineSize]);
-        if (!kTransposedW && ahead > 0 && (later & (ahead - 1)) == 0 && thread_index() < 128) {
-          const uint16_t* p = (thread_index() < 64 ? left.next : right.next) +
-                              int64_t{thread_index() % 64 - line_of_thread()} * left.stride;
-          for (int s = 1; s < 1 + ahead && later + 1 + s < steps; ++s) prefetch(p + s * kLineSize);
-        }
       }
       end_copy_group();
       if (step >= 0) multiply_step(sums, shared.stages[step % kStages], tile.rows);
@@ -339,17 +330,6 @@ void launch_tiles(const TiledProduct& product) {
   const TiledProblem problem(product);
   if (product.groups_inputs()) return TiledProductKernel<T, SquareTile, true, true>{problem}.launch_all();
   const bool transposed_w = !has_vector_rows(product.w.transposed(1, 2));
-  if constexpr (std::is_same_v<T, Bf16>) {
-    switch (std::getenv("X_TILE") ? std::atoi(std::getenv("X_TILE")) : 0) {
-      case 1: return launch_for_rows<T, ShortTile>(problem, transposed_w);
-      case 2: return launch_for_rows<T, TallTile>(problem, transposed_w);
-      case 3: return TiledProductKernel<T, ProductShape<64, 1, 4, 2, 4>, false, false>{problem}.launch_all();
-      case 4: return TiledProductKernel<T, ProductShape<64, 1, 4, 4, 2>, false, false>{problem}.launch_all();
-      case 5: return TiledProductKernel<T, ProductShape<128, 2, 2, 3, 2>, false, false>{problem}.launch_all();
-      case 6: return TiledProductKernel<T, ProductShape<160, 2, 4, 2, 2>, false, false>{problem}.launch_all();
-      default: break;
-    }
-  }
   problem.rows <= int64_t{ShortTile::kRows} * 3 / 4 * problem.groups.count
       ? launch_for_rows<T, ShortTile>(problem, transposed_w)
       : launch_for_rows<T, TallTile>(problem, transposed_w);
