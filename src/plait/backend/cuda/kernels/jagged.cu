@@ -117,7 +117,7 @@ struct JaggedMove {
   int64_t row_units;
   int64_t part_units;
   bool to_dense;
-  std::array<Unit, sizeof(WidestUnit) / sizeof(Unit)> padding{};
+  std::array<Unit, sizeof(Quad) / sizeof(Unit)> padding{};
 };
 
 void move_jagged_rows(const ops::Jagged& call, bool to_dense) {
