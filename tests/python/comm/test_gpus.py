@@ -2,6 +2,7 @@
 
 import functools
 import signal
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from comm.gpus import RANKS, needs_two_gpus, on_gpus, to_gpu, use_gpu
 from comm.ranks import python_ranks
 from devices import needs_real_gpu, needs_stand_in
 from plait.comm import CommError
+from plait.distributed._group import Group
 
 REDUCTIONS = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
 
@@ -193,6 +195,13 @@ def test_cuda_needs_nccl_even_for_one_rank():
     with python_ranks(1, REDUCE_WITHOUT_TORCH, PLAIT_NCCL_LIBRARY="missing.so") as (rank,):
         (line,) = rank.communicate(timeout=60)[0].splitlines()
     assert line.startswith("NCCL cannot be loaded (install it, or set PLAIT_NCCL_LIBRARY to its path): missing.so")
+
+
+@needs_real_gpu
+def test_cuda_tensors_are_refused_by_the_torch_backend():
+    group = Group(torch.distributed.HashStore(), 0, 1, timedelta(seconds=30))
+    with pytest.raises(ValueError, match="takes CPU tensors, got one on cuda:0"):
+        group.allreduce([torch.ones(1, device="cuda:0")])
 
 
 @needs_real_gpu

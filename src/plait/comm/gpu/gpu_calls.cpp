@@ -42,7 +42,8 @@ std::shared_ptr<WorkImpl> GpuCalls::enqueue(const CallLayout& layout, std::share
   if (traits(call.operation).reduces) {
     require<InvalidType>(device_collectives().can_reduce(call.dtype, call.op), name, ": op ", name_of(call.op), " of ",
                          call.dtype, " is not supported on a GPU");
-    require(group_.settings().strict != true || !(is_float(call.dtype) || call.dtype == DType::f64), name,
+    const bool rounds = is_float(call.dtype) || call.dtype == DType::f64;
+    require(group_.settings().strict != true || !rounds, name,
             ": a strict communicator cannot reduce floats on a GPU, where NCCL chooses the order");
   }
   check_stream(name);
