@@ -14,8 +14,8 @@ from plait import _native
 BUILT_MODULE = Path(plait.__file__).with_name("libplait_cuda.so")
 STAND_IN = Path(__file__).parents[2] / "build/dev/tests/cpp/stand_in/libplait_stand_in.so"
 REAL_GPU = BUILT_MODULE.exists() and torch.cuda.is_available()
-# The stand-in is slow, so unless this is set it takes a sample of the longer tests.
-EVERYTHING = REAL_GPU or "STAND_IN_EVERYTHING" in os.environ
+# The stand-in is slow, as is a GPU under compute-sanitizer, so those take a sample of the longer tests.
+EVERYTHING = "GPU_SAMPLE" not in os.environ if REAL_GPU else "STAND_IN_EVERYTHING" in os.environ
 CALLERS_STREAM = 0xC0DE
 _DLPACK_CUDA = 2
 
@@ -51,11 +51,10 @@ def move_to_gpu(monkeypatch):
     memory = {"kv_memory": "256MiB"} if REAL_GPU else {}
     monkeypatch.setattr(plait, "Generator", functools.partial(plait.Generator, device="cuda", **memory))
     for name, kernel in [*vars(_native.ops).items()]:
-        if "stream_on" in (kernel.__doc__ or "") and name not in _ONLY_ON_CPU:
+        if "stream_on" in (kernel.__doc__ or "") and name != "quantize":
             monkeypatch.setattr(_native.ops, name, on_gpu(kernel))
 
 
-_ONLY_ON_CPU = ("quantize", "quantize_mx")
 # Lists of lengths and the like may be in either place, so some stay.
 _LEFT_ON_HOST = {"cu_seqlens_k", "q_lens", "q_begin", "kv_begin", "diag", "prefix_lens", "q_start", "kv_start", "seed"}
 

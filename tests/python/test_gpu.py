@@ -161,7 +161,7 @@ print(info.kv_bytes_per_token)
 """
     printed = run_python(program, tiny, env={"PLAIT_CUDA_MODULE": str(STAND_IN)})
     scarce, for_beams, for_batch, per_token = map(int, printed.split())
-    assert 126 << 20 < scarce < 128 << 20  # 64 MiB are kept for activations, and the model is tiny.
+    assert 124 << 20 < scarce < 126 << 20  # 64 MiB and a step's activations are kept, and the model is tiny.
     assert for_beams == pytest.approx(1 << 30, rel=1e-4)
     assert 1 << 30 < 32 * POSITIONS * per_token <= for_batch < 1.001 * 32 * POSITIONS * per_token
 
@@ -172,7 +172,7 @@ def test_cuda_in_info():
 
     found, none = info(), info(STAND_IN_DRIVER="0")
     assert (found["devices"], found["cuda"]["gpus"][0]) == (["cpu", "cuda:0", "cuda:1"], "Stand-in, sm_80, 1 GiB")
-    assert (none["devices"], none["cuda"]["built"]) == (["cpu"], "CUDA 13.0 for sm_80, sm_90")
+    assert (none["devices"], none["cuda"]["built"]) == (["cpu"], "CUDA 13.0 for the host")
     assert "no NVIDIA driver" in none["cuda"]["problem"]
 
 

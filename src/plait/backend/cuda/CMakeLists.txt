@@ -26,9 +26,14 @@ elseif(NOT CMAKE_CUDA_COMPILER)
   message(FATAL_ERROR "PLAIT_CUDA is on, but nvcc was not found. Put it on PATH, or set CUDA_HOME.")
 endif()
 
-# One PTX is assembled for both, which halves the build, and is kept for the driver to compile for later GPUs.
-set(CMAKE_CUDA_ARCHITECTURES OFF)
-set(architectures "--generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80]")
+set(PLAIT_CUDA_ARCHITECTURES "80;90" CACHE STRING "The GPUs to compile for. The driver compiles the last for later ones")
+if(NOT "$ENV{PLAIT_CUDA_ARCHITECTURES}" STREQUAL "")
+  set_property(CACHE PLAIT_CUDA_ARCHITECTURES PROPERTY VALUE "$ENV{PLAIT_CUDA_ARCHITECTURES}")
+endif()
+list(TRANSFORM PLAIT_CUDA_ARCHITECTURES APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+list(GET PLAIT_CUDA_ARCHITECTURES -1 latest)
+list(APPEND CMAKE_CUDA_ARCHITECTURES ${latest}-virtual)
+list(JOIN PLAIT_CUDA_ARCHITECTURES ", sm_" named)
 enable_language(CUDA)
 find_package(CUDAToolkit 12 REQUIRED)
 # A minimal toolkit lacks cuBLASLt. The package that PyTorch installs has it, but under its versioned name alone.
@@ -39,13 +44,14 @@ find_library(PLAIT_CUBLASLT NAMES cublasLt libcublasLt.so.${CUDAToolkit_VERSION_
 
 add_library(plait_cuda MODULE ${sources})
 target_include_directories(plait_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(plait_cuda PRIVATE PLAIT_CUDA_TARGETS="sm_${named}")
 target_compile_options(plait_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:${architectures};--extended-lambda;--expt-relaxed-constexpr;-lineinfo>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--threads=2;-Xfatbin=-compress-all;--extended-lambda;--expt-relaxed-constexpr;-lineinfo>"
   # Otherwise a call from a kernel to a host function is a warning, and is dropped.
   "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
 target_include_directories(plait_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${PLAIT_CUBLASLT_INCLUDE})
 target_link_libraries(plait_cuda PRIVATE CUDA::cudart_static ${PLAIT_CUBLASLT})
 target_link_options(plait_cuda PRIVATE LINKER:--exclude-libs,ALL,--no-undefined)
 set_target_properties(plait_cuda PROPERTIES
-  CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden UNITY_BUILD_BATCH_SIZE 0
+  CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden UNITY_BUILD_BATCH_SIZE 8
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)

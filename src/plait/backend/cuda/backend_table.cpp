@@ -10,6 +10,10 @@
 #include "plait/backend/cuda/queue.h"
 #include "plait/core/check.h"
 
+#ifndef PLAIT_CUDA_TARGETS
+#define PLAIT_CUDA_TARGETS "the host"
+#endif
+
 namespace plait::cuda {
 
 extern const DeviceTables kDeviceTables;
@@ -51,7 +55,7 @@ double measure_peak_rate(DType weights) {
 }
 
 std::string describe_build() {
-  return concat("CUDA ", CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, " for sm_80, sm_90");
+  return concat("CUDA ", CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, " for " PLAIT_CUDA_TARGETS);
 }
 
 constexpr std::array kWeightFormats{kF32Weights, kBf16Weights, kF16Weights, kInt8Weights, kInt4Weights};

@@ -73,7 +73,7 @@ struct DecodingAttentionKernel : AttentionProblem {
     const int32_t page = block_table(0, seq.first_page + first / kPageTokens).template as<int32_t>();
     const auto rows = [&](const AttentionOperand& pool) { return &pool(page, first % kPageTokens, kv_head).as<T>(); };
     const int end = page < 0 ? 0 : static_cast<int>(keys.end) - first;
-    return {rows(k), rows(v), k.width, {static_cast<int>(keys.begin) - first, end}};
+    return {rows(k), rows(v), static_cast<int>(k.width), {static_cast<int>(keys.begin) - first, end}};
   }
 
   static PLAIT_DEVICE KeyVectors load_keys(const KeyTile& tile, int first_channel, int g, int t) {
