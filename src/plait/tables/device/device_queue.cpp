@@ -40,7 +40,6 @@ void DeviceQueue::run_aside(FunctionRef<void()> body) {
   run_on(side_stream_.get(), [&] {
     kernels.follow_event(aside_may_start_.get());
     body();
-    kernels.record_event(aside_done_.get());
   });
 }
 

@@ -26,7 +26,9 @@ class DeviceQueue {
 
   /// Queues `body`'s work on the side stream, after the work queued so far.
   void run_aside(FunctionRef<void()> body);
-  /// Holds back the work queued from now on, until the side stream has done its own.
+  /// Within `run_aside`, ends the work that `follow_aside` waits for.
+  void mark_aside() const { kernels.record_event(aside_done_.get()); }
+  /// Holds back the work queued from now on, until the side stream has reached its last mark.
   void follow_aside() const { kernels.follow_event(aside_done_.get()); }
   void await_aside();
 

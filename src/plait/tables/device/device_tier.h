@@ -67,8 +67,9 @@ class DeviceTier {
   void reindex();
 
   void lay_out(Parcel& parcel, int64_t count) const;
+  /// Packs them as the departures, if any row may have changed.
   void vacate_coldest(int64_t count);
-  void send_back(const RowParcel& parcel);
+  void send_departures();
   void write_back(Interval records);
 
   Store& store_;

@@ -29,10 +29,10 @@ void DeviceTier::fetch(std::span<const Key> keys, std::span<const uint32_t> host
   const int64_t count = std::ssize(keys);
   if (count == 0) return;
   ++version_;
-  if (count > vacant_) vacate_coldest(count - vacant_);
+  const bool displaces = count > vacant_;
+  if (displaces) vacate_coldest(count - vacant_);
   if (cells_used_ + count > rows_.cell_count / 2) reindex();
 
-  // Meanwhile the cold rows travel the other way.
   const MemoryTier& host = below_->memory();
   const RowMatrix<float> records{arrivals_.pinned.records, record_floats()};
   for_runs(count, kRecordsPerRun, [&](Interval run) {
@@ -53,6 +53,8 @@ void DeviceTier::fetch(std::span<const Key> keys, std::span<const uint32_t> host
   queue_.run_aside([&] {
     queue_.backend.copy(arrivals_.on_device.records, records.data, count * row_bytes());
     queue_.kernels.unpack_rows(rows_, arrivals_.on_device);
+    queue_.mark_aside();
+    if (displaces && has_changes_) send_departures();  // Last, since no kernel waits for them.
   });
   if (!ahead) queue_.follow_aside();
   (ahead ? prefetched_ : fetched_) += count;
@@ -67,22 +69,20 @@ void DeviceTier::vacate_coldest(int64_t count) {
   queue_.kernels.vacate_coldest(rows_, ResidentRows::kFirstSlot + hand_, window, time_, count, cold.slots);
   hand_ = (hand_ + window) % capacity();
   vacant_ += count;
-  if (has_changes_) send_back(cold);
+  if (has_changes_) queue_.kernels.pack_rows(rows_, cold);
 }
 
-void DeviceTier::send_back(const RowParcel& parcel) {
-  queue_.kernels.pack_rows(rows_, parcel);
-  queue_.run_aside(
-      [&] { queue_.backend.copy(departures_.pinned_memory.data(), departures_.memory.data(), departures_.bytes); });
-  unsettled_ = parcel.count;
+void DeviceTier::send_departures() {
+  queue_.backend.copy(departures_.pinned_memory.data(), departures_.memory.data(), departures_.bytes);
+  unsettled_ = departures_.pinned.count;
 }
 
 void DeviceTier::settle() {
   queue_.await_aside();
   while (unsettled_ > 0) {
-    const int64_t first = std::max<int64_t>(unsettled_ - store_.most_rows(row_bytes()), 0);
-    write_back({std::min(first, unsettled_ - 1), unsettled_});
-    unsettled_ = std::min(first, unsettled_ - 1);
+    const int64_t first = unsettled_ - std::clamp<int64_t>(store_.most_rows(row_bytes()), 1, unsettled_);
+    write_back({first, unsettled_});
+    unsettled_ = first;
   }
 }
 
@@ -127,7 +127,8 @@ void DeviceTier::flush() {
         lay_out(departures_, slots);
         queue_.kernels.list_changed_slots(rows_, first, slots, departures_.on_device.slots);
         lay_out(departures_, queue_.download(rows_.counters, 1)[0]);
-        send_back(departures_.on_device);
+        queue_.kernels.pack_rows(rows_, departures_.on_device);
+        queue_.run_aside([&] { send_departures(); });
         settle();
       }
       has_changes_ = false;
