@@ -31,7 +31,8 @@ struct SlotWindow {
     if (stamp == 0 || stamp >= SlotTag::stamp_of(time, 0)) return kSpared;
     const uint64_t uses = stamp % (SlotTag::kMaxUses + 1);
     const float pace = uses == 1 ? 16.0F : uses == 2 ? 4.0F : 1.0F;  // An unread row has just been prefetched.
-    const float age = static_cast<float>(time - stamp / (SlotTag::kMaxUses + 1)) * pace;
+    const uint64_t last_needed = stamp / (SlotTag::kMaxUses + 1);
+    const float age = static_cast<float>(time - last_needed) * pace;
     const auto eighths_of_octaves = static_cast<int>((bits_of(age) - bits_of(1.0F)) >> 20);
     return Max()(kGrades - 1 - eighths_of_octaves, 0);
   }

@@ -1,6 +1,8 @@
 // Each id's gradient. Sorting brings an id's occurrences together, in the order of their positions. One warp then sums
 // them, or if they are many, several warps sum a chunk each and one sums the chunks.
 
+#include <cmath>
+
 #include "plait/backend/carving.h"
 #include "plait/backend/cuda/kernels/tables/rows.h"
 #include "plait/backend/cuda/kernels/tables/sort_positions.h"
@@ -132,7 +134,7 @@ struct IdSummer {
     const BagTerms source = own.are_chunks ? chunks : terms;
     source.for_sums(own.range.begin, own.range.end, [&](int64_t column, float sum) {
       const float total = sum * args.scale + (earlier != 0 ? table_row(args.pending.sums, earlier - 1)[column] : 0);
-      if (!(total > -kInfinity && total < kInfinity)) batch.tally->has_non_finite_sum = true;
+      if (!(fabsf(total) < kInfinity)) batch.tally->has_non_finite_sum = true;
       table_row(args.out.sums, k)[column] = total;
     });
   }
