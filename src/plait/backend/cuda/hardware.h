@@ -204,6 +204,14 @@ PLAIT_DEVICE void store_words(void* address, const std::array<uint32_t, 2>& word
   *static_cast<uint2*>(address) = {words[0], words[1]};
 }
 
+/// As `start_copy`.
+PLAIT_DEVICE void start_words_copy(void* shared, const void* global, bool present) {
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+      "l"(global), "r"(present ? 8 : 0)
+      : "memory");
+}
+
 // These move 16 aligned bytes.
 
 PLAIT_DEVICE Quad load_quad(const void* address) {

@@ -239,6 +239,7 @@ struct CopyUnderWay {
   void* shared;
   Quad words;
   int groups_ended = 0;  // Since it started.
+  size_t bytes = sizeof(Quad);
 };
 
 inline std::array<std::vector<CopyUnderWay>, 1024> copies_under_way;
@@ -249,6 +250,12 @@ inline void start_copy(void* shared, const void* global, bool present = true) {
   store_quad(shared, {~0U, ~0U, ~0U, ~0U});
 }
 
+inline void start_words_copy(void* shared, const void* global, bool present) {
+  const auto words = present ? load_words(global) : std::array<uint32_t, 2>{};
+  copies_under_way[thread_index()].push_back({shared, {words[0], words[1]}, 0, sizeof words});
+  store_words(shared, {~0U, ~0U});
+}
+
 inline void end_copy_group() {
   for (CopyUnderWay& copy : copies_under_way[thread_index()]) ++copy.groups_ended;
 }
@@ -256,7 +263,7 @@ inline void end_copy_group() {
 template <int kLatest>
 void await_copy_groups_but() {
   std::erase_if(copies_under_way[thread_index()], [](const CopyUnderWay& copy) {
-    if (copy.groups_ended > kLatest) store_quad(copy.shared, copy.words);
+    if (copy.groups_ended > kLatest) std::memcpy(copy.shared, copy.words.data(), copy.bytes);
     return copy.groups_ended > kLatest;
   });
 }
