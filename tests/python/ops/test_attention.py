@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import plait
-from devices import EVERYTHING, on_both
+from devices import EVERYTHING, REAL_GPU, on_both
 from ops import definitions
 from ops.cases import DTYPES, Dice, assert_follows, error, run
 from plait import ops
@@ -261,6 +261,22 @@ def test_contiguous_heads_of_the_widths_that_models_have(device, dtype, width, o
     for name, shape in zip("qkv", [(queries, 2), (keys, 1), (keys, 1)], strict=True):
         arguments[name] = torch.randn(1, *shape, width).to(dtype)
     assert_follows(ops.attention, definitions.attention, arguments, differentiated(arguments))
+
+
+@on_both()
+def test_a_batch_that_fills_a_gpu_with_whole_groups_of_heads():
+    torch.manual_seed(0)
+    batch, length = (48, 256) if REAL_GPU else (8, 128)
+    arguments = {
+        name: torch.randn(batch, length, heads, 8).bfloat16() for name, heads in zip("qkv", (16, 8, 8), strict=True)
+    }
+    assert_follows(
+        ops.attention,
+        definitions.attention,
+        arguments | {"window": (3, 0), "q_lens": [length if REAL_GPU else 9] * batch},
+        ["q", "k", "v"],
+        (),
+    )
 
 
 @on_both()

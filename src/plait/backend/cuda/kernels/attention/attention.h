@@ -4,6 +4,7 @@
 // HSTU's weights, all become an `AttentionProblem`.
 
 #include <cmath>
+#include <numbers>
 
 #include "plait/backend/cuda/kernels/attention/hstu_rules.h"
 #include "plait/backend/cuda/kernels/attention/operands.h"
@@ -13,6 +14,8 @@
 namespace plait::cuda {
 
 using ScoreRules = ScoreRulesFor<View>;
+
+constexpr float kScoreToPowerOf2 = std::numbers::log2e_v<float>;
 
 struct DropoutRules {
   constexpr explicit operator bool() const { return threshold > 0 || mask; }
@@ -222,7 +225,7 @@ struct AttentionProblem {
 /// The value to subtract from scores before exp. It must be finite even where no key has been seen.
 PLAIT_DEVICE float base_for(float max_score) { return max_score == -kInfinity ? 0 : max_score; }
 
-/// Copies what kernels need of a call to the first two scratch areas.
+/// It may use the first scratch area, and for HSTU, the second.
 AttentionProblem problem_of(const StridedAttentionArgs& args);
 
 struct AttentionKernel {

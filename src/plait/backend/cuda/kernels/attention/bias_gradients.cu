@@ -19,7 +19,8 @@ struct BiasGradientKernel : GradientProblem {
   PLAIT_DEVICE void operator()(FloatTiles& tiles) const {
     std::array<Interval, 4> own;
     int64_t rest = block_index();
-    for (int axis = 3; axis >= 0; rest /= parts(axis--)) own[axis] = share(steps(axis), parts(axis), rest % parts(axis));
+    for (int axis = 3; axis >= 0; rest /= parts(axis--))
+      own[axis] = share(steps(axis), parts(axis), rest % parts(axis));
     FloatTiles::ByOwnRow sums{};
     for (int64_t b = own[0].begin; b < own[0].end; ++b) {
       const AttendingSequence seq = sequence(b);
@@ -118,7 +119,8 @@ struct RelativeGradientKernel : GradientProblem {
     RelativeSums& own = sums[block_index()];
     if (const int offset = thread_index() - (kBiasSide - 1); offset < kBiasSide) {
       float sum = 0;
-      for (int row = std::max(-offset, 0); row < kBiasSide - std::max(offset, 0); ++row) sum += dscores[row][row + offset];
+      for (int row = std::max(-offset, 0); row < kBiasSide - std::max(offset, 0); ++row)
+        sum += dscores[row][row + offset];
       own.by_offset[thread_index()] = sum;
     }
     if (thread_index() <= hstu.last_bucket) {

@@ -65,7 +65,8 @@ struct FloatAttentionKernel : AttentionProblem {
           factors[r] = expf(total.max_score - base_for(max_score));
           weight = expf(score - base_for(max_score));
           total = {max_score, factors[r] * total.exp_sum + weight};
-          if (score != -kInfinity && (weight == 0 || !is_kept(shared.draws[row], seq.index, head, i, j))) weight = -0.0F;
+          if (score != -kInfinity && (weight == 0 || !is_kept(shared.draws[row], seq.index, head, i, j)))
+            weight = -0.0F;
         }
         tiles.weights[lane][row] = weight;
       }

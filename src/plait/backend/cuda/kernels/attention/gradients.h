@@ -16,12 +16,18 @@ namespace plait::cuda {
 
 /// What all pairs of one query share.
 struct QueryTerms {
-  float lse = 0;  // +inf for a query that sees nothing, which gives weights of 0.
-  float delta = 0;
+  /// What the quick formulas on tensor cores need.
+  struct alignas(8) Quick {
+    float offset;  // -lse·log₂e
+    float delta;
+  };
+
+  Quick quick;
+  float lse;  // +inf for a query that sees nothing, which gives weights of 0.
   /// What a large lse lost when it was rounded. With scores near the lowest float, that is the whole logarithm of the
   /// number of keys.
-  float lse_remainder = 0;
-  DropoutDraws draws{};
+  float lse_remainder;
+  DropoutDraws draws;
 };
 
 /// Each lacks the `gain`.
@@ -50,7 +56,7 @@ struct GradientProblem : AttentionProblem {
     const QueryTerms& query = terms_of(seq, head)[i];
     const float exponent = score - query.lse - query.lse_remainder;
     const float weight = expf(exponent > 0 ? 0 : exponent);
-    const float dbias = weight * (dweight - query.delta);
+    const float dbias = weight * (dweight - query.quick.delta);
     const float cap_share = rules.softcap != 0 ? unbiased / rules.softcap : 0;
     return {weight, dbias * (1 - cap_share * cap_share), dbias};
   }
@@ -104,8 +110,8 @@ struct GradientProblem : AttentionProblem {
   int64_t terms_head_stride = 0;
 };
 
-// These write dq, dk and dv, padding included.
-void tiled_gradients(const GradientProblem& problem);
+// These write dq, dk and dv, padding included. They may use the third scratch area.
+void tiled_gradients(const GradientProblem& problem, const TensorView& dk);
 void float_gradients(const GradientProblem& problem);
 
 /// `dbias` is broadcast to [B, H, queries, keys].

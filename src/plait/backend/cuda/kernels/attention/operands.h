@@ -25,7 +25,7 @@ struct AttentionOperand : VectorView {
   }
 };
 
-/// The channels of one head of one token. The default row is absent: it reads as zeros, and takes no writes.
+/// The channels of one head of one token. The default row is absent, and reads as zeros.
 struct OperandRow {
   /// Null if it is absent. Keys and values are stored alike, so a key's row also locates its value.
   template <class T>
@@ -37,10 +37,6 @@ struct OperandRow {
 
   PLAIT_DEVICE FloatVector load(int channel) const {
     return has(channel) ? tensor->load(channel, outer, place, head) : FloatVector{};
-  }
-
-  PLAIT_DEVICE void store(int channel, const FloatVector& vector) const {
-    if (has(channel)) tensor->store(vector, channel, outer, place, head);
   }
 
   const AttentionOperand* tensor = nullptr;

@@ -4,15 +4,12 @@
 // whose operands stay in shared memory, and walks along their columns, fetching one tile's operands while it works on
 // the tile before. Each warp has its own rows, and what must be worked out for row r is worked out by lane r.
 
-#include <numbers>
-
 #include "plait/backend/cuda/kernels/attention/attention.h"
 
 namespace plait::cuda {
 
 constexpr int kAttentionWarps = 4;
 constexpr int kAttentionThreads = kAttentionWarps * kWarp;
-constexpr float kScoreToPowerOf2 = std::numbers::log2e_v<float>;
 
 PLAIT_DEVICE int lane_in_warp() { return static_cast<int>(static_cast<unsigned>(thread_index()) % kWarp); }
 PLAIT_DEVICE int warp_in_block() { return static_cast<int>(static_cast<unsigned>(thread_index()) / kWarp); }
@@ -91,7 +88,8 @@ struct OperandTile {
 
   /// Starts to copy rows that have only whole, aligned vectors. A null row becomes zeros.
   PLAIT_DEVICE void copy(const uint16_t* own, int width) {
-    for_vectors(own, width, [](Quad* target, const uint16_t* source, bool exists) { start_copy(target, source, exists); });
+    for_vectors(own, width,
+                [](Quad* target, const uint16_t* source, bool exists) { start_copy(target, source, exists); });
   }
 
   /// The same for rows of f32, whose loads all come before the first store, so that they overlap.
@@ -102,7 +100,8 @@ struct OperandTile {
       wide[i++] = exists ? load_vector(source) : FloatVector{};
     });
     i = 0;
-    for_vectors(own, width, [&](Quad* target, const float*, bool) { store_quad(target, narrowed_vector(wide[i++], dtype)); });
+    for_vectors(own, width,
+                [&](Quad* target, const float*, bool) { store_quad(target, narrowed_vector(wide[i++], dtype)); });
   }
 
   /// The same for any rows.
@@ -128,6 +127,15 @@ struct OperandTile {
   }
 
   alignas(128) std::array<Quad, kRows * kChannels / kVectorSize> vectors;
+};
+
+/// Where a row of sums goes, and what it is multiplied by.
+struct WrittenRow {
+  static constexpr int64_t kNowhere = -1;
+
+  int64_t place;
+  int head;
+  float factor;
 };
 
 /// A warp's matrix of f32, in `multiply_add`'s layout. Four lanes share each row.
@@ -259,27 +267,28 @@ struct WarpSums {
     }
   }
 
-  /// Writes each row to `row_at(row)`, in whole vectors. Lane r has the factor for row r.
-  template <class RowAt>
-  PLAIT_DEVICE void write(Staging& staging, float factor, const RowAt& row_at) {
+  /// Writes the rows to sequence `b` of `out`, in whole vectors. Lane r describes row r.
+  PLAIT_DEVICE void write(Staging& staging, const AttentionOperand& out, int64_t b, WrittenRow own) {
     const int lane = lane_in_warp();
     PLAIT_UNROLL
     for (int m = 0; m < kRows / 16; ++m) {
       PLAIT_UNROLL
       for (int r = 2 * m; r < 2 * m + 2; ++r) {
-        const float own = shuffle(factor, row_of(r));
+        const float factor = shuffle(own.factor, row_of(r));
         PLAIT_UNROLL
         for (int c = 0; c < kOwnColumns; c += 2)
           store_words(&staging[row_of(r % 2)][column_of(c)],
-                      {bits_of(own * (*this)(r, c)), bits_of(own * (*this)(r, c + 1))});
+                      {bits_of(factor * (*this)(r, c)), bits_of(factor * (*this)(r, c + 1))});
       }
       sync_warp();
       PLAIT_NO_UNROLL
       for (int row = lane / 8; row < 16; row += 4) {
-        const OperandRow target = row_at(16 * m + row);
+        const int64_t place = shuffle(own.place, 16 * m + row);
+        const int head = shuffle(own.head, 16 * m + row);
+        const int width = place == WrittenRow::kNowhere ? 0 : static_cast<int>(out.width);
         PLAIT_NO_UNROLL
-        for (int channel = lane % 8 * kVectorSize; channel < kColumns; channel += 8 * kVectorSize)
-          target.store(channel, load_vector(&staging[row][channel]));
+        for (int channel = lane % 8 * kVectorSize; channel < width; channel += 8 * kVectorSize)
+          out.store(load_vector(&staging[row][channel]), channel, b, place, head);
       }
       sync_warp();
     }

@@ -112,10 +112,12 @@ struct TiledAttentionKernel : AttentionProblem {
       : AttentionProblem(problem),
         order(order_of(problem)),
         kind(score_kind_of(problem)),
-        unit(kind == ScoreKind::general ? 1 : kind == ScoreKind::capped ? rules.softcap : rules.scale),
+        unit(kind == ScoreKind::general  ? 1
+             : kind == ScoreKind::capped ? rules.softcap
+                                         : rules.scale),
         copies_keys(k.has_only_vectors() && v.has_only_vectors() && !k_tail && !v_tail),
         result(out, 4, v.width),
-        heads_in_split(out_split_stride / std::max<int64_t>(v.width, 1)) {}
+        heads_in_split(static_cast<int>(out_split_stride / std::max<int64_t>(v.width, 1))) {}
 
   static BlockOrder order_of(const AttentionProblem& problem) {
     return {problem.sequences * problem.splits * (problem.heads / problem.group),
@@ -219,7 +221,8 @@ struct TiledAttentionKernel : AttentionProblem {
       if (ballot(shown != 0) == 0) continue;
 
       Scores x;
-      visit_half_type(kFused ? DType::bf16 : k.dtype, [&]<class T>(T) { x.template add_products<T>(shared.tiles.queries, shared.tiles.keys[stage]); });
+      visit_half_type(kFused ? DType::bf16 : k.dtype,
+                      [&]<class T>(T) { x.template add_products<T>(shared.tiles.queries, shared.tiles.keys[stage]); });
       apply_rules(x, shown, task, first);
       typename Scores::ByOwnRow offsets{};
       if (!hstu) {
@@ -243,24 +246,27 @@ struct TiledAttentionKernel : AttentionProblem {
     }
   }
 
-  /// Writes the lse of this lane's row, and returns the factor for its sums.
-  PLAIT_DEVICE float finish_row(Softmax& softmax, const Task& task) const {
-    if (hstu) return gain;
+  /// Writes the lse of this lane's row, and says how to write its sums.
+  PLAIT_DEVICE WrittenRow finish_row(Softmax& softmax, const Task& task) const {
+    const Query own = query_at(task, own_row());
+    const int64_t place = task.seq.first_query + own.i;
+    WrittenRow row{place < task.seq.query_places.end ? place : WrittenRow::kNowhere,
+                   own.head + task.split * heads_in_split, gain};
+    if (hstu) return row;
     PLAIT_UNROLL
     for (float& exp_sum : softmax.exp_sums) {
       exp_sum += shuffle_xor(exp_sum, 1);
       exp_sum += shuffle_xor(exp_sum, 2);
     }
-    const Query own = query_at(task, own_row());
-    const int64_t place = task.seq.first_query + own.i;
     const float key_peak = Scores::by_lane(softmax.peaks) * unit;
     const float sink_score = sink(task.seq, place, own.head, task.split);
     const float peak = fmaxf(key_peak, sink_score);
     const float rescale = expf(key_peak - base_for(peak));
     const float exp_sum = rescale * Scores::by_lane(softmax.exp_sums) + expf(sink_score - base_for(peak));
-    if (lane_in_warp() < kWarpRows && place < task.seq.query_places.end)
+    if (lane_in_warp() < kWarpRows && row.place != WrittenRow::kNowhere)
       write_lse(task.split, task.seq.index, place, own.head, peak, exp_sum);
-    return exp_sum == 0 ? 0 : gain * rescale / exp_sum;
+    row.factor *= exp_sum == 0 ? 0 : rescale / exp_sum;
+    return row;
   }
 
   PLAIT_DEVICE void operator()(SharedMemory& shared) const {
@@ -288,12 +294,7 @@ struct TiledAttentionKernel : AttentionProblem {
       sums = {};
       softmax = Softmax(unit);
     }
-    sums.write(shared.staging[warp_in_block()], finish_row(softmax, shared.task), [&](int row) {
-      const AttendingSequence& seq = shared.task.seq;
-      const Query at = query_at(shared.task, first_warp_row() + row);
-      if (seq.first_query + at.i >= seq.query_places.end) return OperandRow{};
-      return OperandRow{&result, seq.index, seq.first_query + at.i, at.head + shared.task.split * heads_in_split};
-    });
+    sums.write(shared.staging[warp_in_block()], result, shared.task.seq.index, finish_row(softmax, shared.task));
   }
 
   BlockOrder order;
@@ -301,7 +302,7 @@ struct TiledAttentionKernel : AttentionProblem {
   float unit;
   bool copies_keys;
   AttentionOperand result;
-  int64_t heads_in_split;  // The splits' results are contiguous, so each follows the last as further heads would.
+  int heads_in_split;  // The splits' results are contiguous, so each follows the last as further heads would.
 };
 
 template <class Kernel>
@@ -317,6 +318,7 @@ AttentionKernel tiled_attention(const AttentionProblem& problem) {
   const int x = std::getenv("X_FWD") ? std::atoi(std::getenv("X_FWD")) : 0;
   if (widest_head(problem) <= 64 && x == 1) return tiled_kernel<TiledAttentionKernel<64, 32, 64, 3>>(problem);
   if (widest_head(problem) <= 64 && x == 2) return tiled_kernel<TiledAttentionKernel<64, 32, 64, 3, true>>(problem);
+  if (widest_head(problem) <= 64 && x == 3) return tiled_kernel<TiledAttentionKernel<64, 32, 64, 2, true>>(problem);
   if (widest_head(problem) <= 64) return tiled_kernel<TiledAttentionKernel<64, 32, 64>>(problem);
   if (widest_head(problem) <= 128 && x == 1) return tiled_kernel<TiledAttentionKernel<128, 32, 64, 2, true>>(problem);
   if (widest_head(problem) <= 128) return tiled_kernel<TiledAttentionKernel<128, 32, 64>>(problem);

@@ -23,11 +23,15 @@ struct TiledGradientKernel : GradientProblem {
   using ColumnTile = OperandTile<kColumns, kChannels>;
   using Scores = WarpSums<kWarpRows, kColumns>;
   using Sums = WarpSums<kWarpRows, kChannels>;
+  using QuickTerms = QueryTerms::Quick;
   using Bits = typename Scores::Bits;
 
   struct Task {
     AttendingSequence seq;
-    int head;  // Of the rows.
+    int head;  // Of the rows' gradient.
+    int kv_head;
+    int first_head;  // The heads of the pairs' queries.
+    int end_head;
     int first_row;
     int rows;  // Those that have a place, padding included.
   };
@@ -36,12 +40,6 @@ struct TiledGradientKernel : GradientProblem {
   struct Tiles {
     std::array<OperandTile<kRows, kChannels>, kSumsDscores ? 2 : 1> rows;
     std::array<std::array<ColumnTile, 2>, 2> columns;  // [stage][operand]
-  };
-
-  /// A query's terms, as the quick formulas take them.
-  struct alignas(8) QuickTerms {
-    float offset = 0;
-    float delta = 0;
   };
 
   struct SharedMemory {
@@ -64,11 +62,11 @@ struct TiledGradientKernel : GradientProblem {
     int j;
   };
 
-  TiledGradientKernel(const GradientProblem& problem)
+  TiledGradientKernel(const GradientProblem& problem, int64_t group_parts)
       : GradientProblem(problem),
-        order(sequences * (kRowsAreKeys ? heads / group : heads),
-              ceil_div(kRowsAreKeys ? most_key_places : most_places, kRows),
-              (kRowsAreKeys ? most_places * group : most_key_places / group) * ColumnTile::kPairBytes),
+        parts(static_cast<int>(group_parts)),
+        order(sequences * heads / group * parts, ceil_div(kRowsAreKeys ? most_key_places : most_places, kRows),
+              (kRowsAreKeys ? most_places * group / parts : most_key_places / group) * ColumnTile::kPairBytes),
         kind(score_kind_of(problem)),
         to_power(kScoreToPowerOf2 * (kind == ScoreKind::capped ? rules.softcap : rules.scale)),
         copies(q.has_only_vectors() && k.has_only_vectors() && v.has_only_vectors() && dout.has_only_vectors() &&
@@ -84,15 +82,18 @@ struct TiledGradientKernel : GradientProblem {
   /// Starts to fetch the operands of the queries or keys from `first` on.
   template <bool kOfKeys, class Tile, size_t kOperands>
   PLAIT_DEVICE void fetch(std::array<Tile, kOperands>& tiles, const AttendingSequence& seq, int head, int first) const {
-    const auto operand = [&](int n) -> const AttentionOperand& { return n == 0 ? (kOfKeys ? k : q) : kOfKeys ? v : dout; };
+    const auto operand = [&](int n) -> const AttentionOperand& {
+      return n == 0 ? (kOfKeys ? k : q) : kOfKeys ? v : dout;
+    };
     const auto rows_of = [&](int n) {
       return [&, n](int row) {
-        return kOfKeys ? dense_key_row(operand(n), seq, head, first + row) : query_row(operand(n), seq, head, first + row);
+        return kOfKeys ? dense_key_row(operand(n), seq, head, first + row)
+                       : query_row(operand(n), seq, head, first + row);
       };
     };
     if (copies) {
       PLAIT_UNROLL
-      for (int n = 0; n < static_cast<int>(kOperands); ++n) 
+      for (int n = 0; n < static_cast<int>(kOperands); ++n)
         tiles[n].copy(rows_of(0)(Tile::located_row()).template address_in<uint16_t>(operand(n)), operand(n).width);
     } else {
       PLAIT_NO_UNROLL
@@ -100,14 +101,13 @@ struct TiledGradientKernel : GradientProblem {
     }
   }
 
-  /// The lse and Δ of a query, or zeros.
-  PLAIT_DEVICE QuickTerms load_terms(const AttendingSequence& seq, int head, int i) const {
-    if (hstu || !seq.has_query(i)) return {};
-    const QueryTerms& query = terms_of(seq, head)[i];
-    return {query.lse, query.delta};
+  /// Starts to fetch the terms of `count` queries.
+  PLAIT_DEVICE void fetch_terms(QuickTerms* target, int count, const AttendingSequence& seq, int head,
+                                int first) const {
+    const int i = first + thread_index();
+    if (!hstu && thread_index() < count)
+      start_words_copy(target + thread_index(), terms_of(seq, head) + i, seq.has_query(i));
   }
-
-  static PLAIT_DEVICE QuickTerms quick(QuickTerms loaded) { return {-kScoreToPowerOf2 * loaded.offset, loaded.delta}; }
 
   /// Those of this lane's `columns` for which a boolean tensor is true.
   PLAIT_DEVICE Bits where(const View& tensor, Bits columns, const Task& task, Columns at) const {
@@ -130,7 +130,8 @@ struct TiledGradientKernel : GradientProblem {
   PLAIT_DEVICE void apply_rules(Scores& x, Scores& dx, Bits shown, const SharedMemory& shared, int stage,
                                 Columns at) const {
     const auto terms_at = [&](int r, int c) {
-      return shared.terms[kRowsAreKeys ? stage * kColumns + Scores::column_of(c) : first_warp_row() + Scores::row_of(r)];
+      return shared
+          .terms[kRowsAreKeys ? stage * kColumns + Scores::column_of(c) : first_warp_row() + Scores::row_of(r)];
     };
     if (kind == ScoreKind::scaled) {
       x.each([&](float& entry, int r, int c) {
@@ -169,34 +170,28 @@ struct TiledGradientKernel : GradientProblem {
   /// All blocks of keys start with the last queries, so that they read the same tiles at about the same time.
   PLAIT_DEVICE Columns after(Columns at, const Task& task) const {
     if constexpr (!kRowsAreKeys) return {at.first + kColumns, at.head};
-    const int sharing = static_cast<int>(group);
-    const int first_head = task.head * sharing;
-    return at.head + 1 < first_head + sharing ? Columns{at.first, at.head + 1} : Columns{at.first - kColumns, first_head};
+    return at.head + 1 < task.end_head ? Columns{at.first, at.head + 1} : Columns{at.first - kColumns, task.first_head};
   }
 
-  /// A weight of 0 cannot hide NaN or infinity, so with `careful`, those are zeroed in the tiles before they are summed.
-  /// They reach dQ and dK through dS, and are added directly to the rows of dV that see them.
-  PLAIT_DEVICE void sum_columns(Sums& of_dscores, Sums& of_weights, SharedMemory& shared, SeenColumns seen, Columns next,
-                                int64_t count, bool careful) const {
+  /// A weight of 0 cannot hide NaN or infinity, so with `careful`, those are zeroed in the tiles before they are
+  /// summed. They reach dQ and dK through dS, and are added directly to the rows of dV that see them.
+  PLAIT_DEVICE void sum_columns(Sums& of_dscores, Sums& of_weights, SharedMemory& shared, SeenColumns seen,
+                                Columns next, int count, bool careful) const {
     const Task& task = shared.task;
-    const int column_head = kRowsAreKeys ? 0 : task.head / static_cast<int>(group);
     Columns at{};
-    QuickTerms next_terms;
     // The first round only fetches.
-    for (int64_t tile = -1; tile < count; ++tile) {
-      const int stage = static_cast<int>(tile & 1);
+    for (int tile = -1; tile < count; ++tile) {
+      const int stage = tile & 1;
       if (tile >= 0) {
         at = next;
         next = after(at, task);
-        if (kRowsAreKeys && thread_index() < kColumns) shared.terms[stage * kColumns + thread_index()] = quick(next_terms);
         await_copies();
         sync_block();
       }
       if (tile + 1 < count) {
-        fetch<!kRowsAreKeys>(shared.tiles.columns[stage ^ 1], task.seq, kRowsAreKeys ? next.head : column_head,
+        fetch<!kRowsAreKeys>(shared.tiles.columns[stage ^ 1], task.seq, kRowsAreKeys ? next.head : task.kv_head,
                              next.first);
-        if (kRowsAreKeys && thread_index() < kColumns)
-          next_terms = load_terms(task.seq, next.head, next.first + thread_index());
+        if (kRowsAreKeys) fetch_terms(&shared.terms[(stage ^ 1) * kColumns], kColumns, task.seq, next.head, next.first);
       }
       if (tile < 0) continue;
       ColumnTile& first_operand = shared.tiles.columns[stage][0];
@@ -235,40 +230,43 @@ struct TiledGradientKernel : GradientProblem {
   }
 
   PLAIT_DEVICE void write_rows(Sums& sums, const AttentionOperand& gradient, float factor, SharedMemory& shared) const {
-    sums.write(shared.staging[warp_in_block()], factor, [&](int row) {
-      const Task& task = shared.task;
-      if (first_warp_row() + row >= task.rows) return OperandRow{};
-      const int64_t first = kRowsAreKeys ? task.seq.first_key : task.seq.first_query;
-      return OperandRow{&gradient, task.seq.index, first + task.first_row + first_warp_row() + row, task.head};
-    });
+    const Task& task = shared.task;
+    const int64_t place = (kRowsAreKeys ? task.seq.first_key : task.seq.first_query) + task.first_row + own_row();
+    sums.write(shared.staging[warp_in_block()], gradient, task.seq.index,
+               {own_row() < task.rows ? place : WrittenRow::kNowhere, task.head, factor});
   }
 
   PLAIT_DEVICE void operator()(SharedMemory& shared) const {
     const auto [all_head, tile] = order.of(block_index());
-    const int sharing = kRowsAreKeys ? static_cast<int>(group) : 1;
-    const int own_heads = static_cast<int>(heads) / sharing;
+    const int sharing = static_cast<int>(group);
+    const int own_heads = static_cast<int>(heads) / sharing * parts;
+    const int head = all_head % own_heads;
     const AttendingSequence seq = sequence(all_head / own_heads);
     const Interval places = kRowsAreKeys ? strided_sequence(seq.index).key_places : seq.query_places;
     // Earlier keys and later queries have more pairs.
     const int64_t first_place = places.begin + (kRowsAreKeys ? tile : order.tiles - 1 - tile) * kRows;
     if (first_place >= places.end) return;
-    const Task task{seq, all_head % own_heads,
+    const Task task{seq,
+                    head,
+                    head / parts,
+                    head * sharing / parts,
+                    (head + 1) * sharing / parts,
                     static_cast<int>(first_place - (kRowsAreKeys ? seq.first_key : seq.first_query)),
                     static_cast<int>(places.end - first_place)};
     if (thread_index() == 0) shared.task = task;
-    fetch<kRowsAreKeys>(shared.tiles.rows, seq, task.head, task.first_row);
+    fetch<kRowsAreKeys>(shared.tiles.rows, seq, kRowsAreKeys ? task.kv_head : head, task.first_row);
+    if (!kRowsAreKeys) fetch_terms(shared.terms.data(), kRows, seq, head, task.first_row);
     const int own = task.first_row + own_row();
-    if (!kRowsAreKeys && lane_in_warp() < kWarpRows) shared.terms[own_row()] = quick(load_terms(seq, task.head, own));
     const SeenColumns seen = kRowsAreKeys ? seq.queries_of(own) : seq.keys_of(own);
     const Interval columns = seen.joined([](int value) { return block_reduce<kThreads>(value, Max()); });
     const int64_t tiles = ceil_div(columns.size(), kColumns);
-    const Columns start{static_cast<int>(columns.begin + (kRowsAreKeys ? (tiles - 1) * kColumns : 0)),
-                        task.head * sharing};
+    const Columns start{static_cast<int>(columns.begin + (kRowsAreKeys ? (tiles - 1) * kColumns : 0)), task.first_head};
 
     Sums of_dscores;
     Sums of_weights;
     for (bool careful = false;; careful = true) {
-      sum_columns(of_dscores, of_weights, shared, seen, start, tiles * sharing, careful);
+      sum_columns(of_dscores, of_weights, shared, seen, start,
+                  static_cast<int>(tiles) * (task.end_head - task.first_head), careful);
       await_copies();
       const bool finite = (!kSumsDscores || of_dscores.is_finite()) && (!kSumsWeights || of_weights.is_finite());
       if (block_reduce<kThreads>(finite || careful ? 0 : 1, Max()) == 0) break;
@@ -278,40 +276,89 @@ struct TiledGradientKernel : GradientProblem {
     if constexpr (kSumsWeights) write_rows(of_weights, dv, gain, shared);
   }
 
+  int parts;  // Of each group of heads. Each has its own gradient.
   BlockOrder order;
   ScoreKind kind;
   float to_power;
   bool copies;
 };
 
-template <int kChannels, Differentiated kWanted, int kWarpRows, int kColumns, int kResident = 2>
-void launch_tiled_gradient(const GradientProblem& problem) {
-  const TiledGradientKernel<kChannels, kWanted, kWarpRows, kColumns, kResident> kernel(problem);
+template <class Kernel>
+void launch_parts(const GradientProblem& problem, int64_t group_parts) {
+  const Kernel kernel(problem, group_parts);
   launch(kernel.order.blocks, kernel);
+}
+
+template <int kChannels, int kWarpRows, int kColumns, int kResident = 2>
+void launch_for_queries(const GradientProblem& problem) {
+  launch_parts<TiledGradientKernel<kChannels, Differentiated::queries, kWarpRows, kColumns, kResident>>(problem,
+                                                                                                        problem.group);
+}
+
+/// Room for the gradient of each part of each group, shaped as `like`, with heads of any `width`.
+TensorView gradient_parts(float* memory, const TensorView& like, int64_t parts, int64_t width) {
+  TensorView all = TensorView::contiguous(memory, DType::f32,
+                                          {like.shape[0], like.shape[1], like.shape[2] * parts, width}, Device::cuda);
+  if (like.strides[0] == 0) all.strides[0] = 0;
+  return all;
+}
+
+void add_gradient_parts(const AttentionOperand& all, int64_t parts, const AttentionOperand& gradient, int64_t tokens,
+                        int64_t places, int64_t heads) {
+  for_row_vectors(tokens * heads, gradient.width, [=] PLAIT_LAMBDA(int64_t row, int64_t channel) {
+    const int64_t b = row / heads / places;
+    const int64_t place = row / heads % places;
+    const int64_t head = row % heads;
+    FloatVector sum{};
+    for (int64_t part = 0; part < parts; ++part)
+      sum = map_vectors(Plus(), sum, all.load(channel, b, place, head * parts + part));
+    gradient.store(sum, channel, b, place, head);
+  });
+}
+
+/// If there are too few keys to fill the GPU, several blocks share each group of heads, and their sums are added.
+template <class... Kernels>
+void launch_for_keys(const GradientProblem& problem, const TensorView& dk) {
+  // Two blocks run on each multiprocessor, and with causality, the average block is half as long as the longest.
+  constexpr int64_t kBlocksToBalance = 4;
+  const int64_t places = dk.shape[1];
+  const int64_t kv_heads = dk.shape[2];
+  const int64_t tokens = dk.strides[0] == 0 ? places : dk.shape[0] * places;
+  const int64_t blocks = ceil_div(tokens, std::max({Kernels::kRows...})) * kv_heads;
+  if (blocks == 0) return;
+  const int64_t parts = std::min(problem.group, ceil_div(kBlocksToBalance * current_gpu().multiprocessors, blocks));
+  if (parts == 1) return (launch_parts<Kernels>(problem, 1), ...);
+
+  const int64_t rows = tokens * kv_heads * parts;
+  auto* memory = scratch<float>(ScratchArea::third, rows * (problem.k.width + problem.v.width));
+  GradientProblem in_parts = problem;
+  in_parts.dk = gradient_parts(memory, dk, parts, problem.k.width);
+  in_parts.dv = gradient_parts(memory + rows * problem.k.width, dk, parts, problem.v.width);
+  (launch_parts<Kernels>(in_parts, parts), ...);
+  add_gradient_parts(in_parts.dk, parts, problem.dk, tokens, places, kv_heads);
+  add_gradient_parts(in_parts.dv, parts, problem.dv, tokens, places, kv_heads);
 }
 
 }  // namespace
 
-void tiled_gradients(const GradientProblem& problem) {
+// A warp has as many rows as its registers can sum, and a tile as many columns as shared memory can hold.
+void tiled_gradients(const GradientProblem& problem, const TensorView& dk) {
   using enum Differentiated;
   const int x = std::getenv("X_BWD") ? std::atoi(std::getenv("X_BWD")) : 0;
-  if (widest_head(problem) <= 64 && x == 1) {
-    launch_tiled_gradient<64, keys_and_values, 16, 64, 3>(problem);
-    launch_tiled_gradient<64, queries, 32, 32, 3>(problem);
-  } else if (widest_head(problem) <= 64) {
-    launch_tiled_gradient<64, keys_and_values, 32, 32>(problem);
-    launch_tiled_gradient<64, queries, 32, 64>(problem);
-  } else if (widest_head(problem) <= 128 && x == 1) {
-    launch_tiled_gradient<128, keys, 32, 32>(problem);
-    launch_tiled_gradient<128, values, 32, 64>(problem);
-    launch_tiled_gradient<128, queries, 16, 64>(problem);
+  if (widest_head(problem) <= 64) {
+    x & 1 ? launch_for_queries<64, 32, 32, 3>(problem) : launch_for_queries<64, 32, 64>(problem);
+    x & 2 ? launch_for_keys<TiledGradientKernel<64, keys_and_values, 16, 48, 3>>(problem, dk)
+          : launch_for_keys<TiledGradientKernel<64, keys_and_values, 32, 32>>(problem, dk);
   } else if (widest_head(problem) <= 128) {
-    launch_tiled_gradient<128, keys_and_values, 16, 64>(problem);
-    launch_tiled_gradient<128, queries, 32, 32>(problem);
+    x & 1 ? launch_for_queries<128, 16, 64>(problem) : launch_for_queries<128, 32, 32>(problem);
+    if (x & 4) return launch_for_keys<TiledGradientKernel<128, keys_and_values, 16, 48>>(problem, dk);
+    x & 2
+        ? launch_for_keys<TiledGradientKernel<128, keys, 32, 32>, TiledGradientKernel<128, values, 32, 64>>(problem, dk)
+        : launch_for_keys<TiledGradientKernel<128, keys_and_values, 16, 64>>(problem, dk);
   } else {
-    launch_tiled_gradient<kTiledChannels, keys, 16, 16>(problem);
-    launch_tiled_gradient<kTiledChannels, values, 16, 32>(problem);
-    launch_tiled_gradient<kTiledChannels, queries, 16, 16>(problem);
+    launch_for_queries<kTiledChannels, 16, 16>(problem);
+    launch_for_keys<TiledGradientKernel<kTiledChannels, keys, 16, 16>,
+                    TiledGradientKernel<kTiledChannels, values, 16, 32>>(problem, dk);
   }
 }
 
