@@ -175,7 +175,7 @@ def test_bad_calls_change_nothing(moved_arrays):
 
 def test_arrays_on_the_host_are_refused():
     table = t.Table(DIM, name="items", device="cuda")
-    with pytest.raises(ValueError, match='lookup: ids must be on cuda:0 like table "items", got them on cpu'):
+    with pytest.raises(ValueError, match='lookup: tensors must be on cuda:0 like table "items", got one on cpu'):
         table.lookup([1])
     with pytest.raises(ValueError, match="device must be"):
         t.Table(DIM, device="tpu")

@@ -38,8 +38,8 @@ void DeviceTable::on_host(int64_t rows, FunctionRef<void()> body) const {
 
 ops::Checker DeviceTable::checker(std::string_view call, const TensorView& ids, const Stream& stream) const {
   const NamedDevice& where = queue_.where;
-  require(!ids || (ids.device == where.device && stream.gpu == where.gpu), call, ": ids must be on ", name_of(where),
-          " like table \"", shard().options.name, "\", got them on ", name_of({ids.device, stream.gpu}));
+  require(!ids || (ids.device == where.device && stream.gpu == where.gpu), call, ": tensors must be on ",
+          name_of(where), " like table \"", shard().options.name, "\", got one on ", name_of({ids.device, stream.gpu}));
   return {call, {.device = where.device}, stream};
 }
 
