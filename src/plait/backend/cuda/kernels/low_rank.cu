@@ -67,7 +67,7 @@ struct UploadedTerms {
     for (int owner = 0; owner < owners; ++owner) starts[owner + 1] += starts[owner];
     const auto term_bytes = std::ssize(std::as_bytes(std::span(terms)));
     const auto start_bytes = std::ssize(std::as_bytes(std::span(starts)));
-    memory = allocate(term_bytes + start_bytes);
+    memory = allocate_lasting(term_bytes + start_bytes);
     queue_copy(memory.data(), terms.data(), term_bytes);
     queue_copy(memory.data() + term_bytes, starts.data(), start_bytes);
     table = {reinterpret_cast<const DeviceTerm*>(memory.data()),

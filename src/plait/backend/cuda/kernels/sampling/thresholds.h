@@ -83,9 +83,11 @@ class Thresholds {
   /// Radix selection. Each pass sorts into bins the values that start with the threshold's digits so far.
   PLAIT_DEVICE float by_digits(const float* values, int count, double goal, Worth worth) {
     uint64_t lacking = Max()(static_cast<uint64_t>(goal * Histogram::kOne), uint64_t{1});
-    uint32_t digits = 0;
+    // All weights start with the same two bits. Skipping those spreads them over more bins, so fewer atomics collide.
+    const bool weighs = worth == Worth::its_weight;
+    uint32_t digits = weighs ? order_of(0) : 0;
     PLAIT_NO_UNROLL
-    for (int known = 0; known < 32; known += Histogram::kDigitBits) {
+    for (int known = weighs ? 2 : 0; known < 32; known += Histogram::kDigitBits) {
       const int shift = std::max(32 - known - Histogram::kDigitBits, 0);
       const uint32_t known_bits = ~(~0U >> known);
       for (int bin = thread_index(); bin < Histogram::kBins; bin += kThreads) histogram_.clear(bin);
