@@ -15,6 +15,7 @@ namespace plait::cuda {
 // As in Backend:
 void run(const Stream& stream, FunctionRef<void()> body);
 void repeat(std::span<const int64_t> shape, FunctionRef<void()> body);
+/// On a caller's stream, the memory must be released within the same `run`.
 Buffer allocate(int64_t bytes);
 int64_t available_memory();
 void queue_copy(void* destination, const void* source, int64_t bytes);
@@ -22,7 +23,7 @@ void read_back(void* destination, const void* source, int64_t bytes);
 
 /// Unlike that of `allocate` on a caller's stream, this memory may outlast `run`.
 Buffer allocate_lasting(int64_t bytes);
-/// Host memory that kernels can reach. A copy to or from it does not wait.
+/// Host memory that kernels can reach. A copy to or from it is still pending when `queue_copy` returns.
 Buffer allocate_pinned(int64_t bytes);
 void queue_zeros(void* memory, int64_t bytes);
 void await_stream();

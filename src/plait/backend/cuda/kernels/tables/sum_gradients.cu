@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "plait/backend/carving.h"
+#include "plait/backend/cuda/kernels/moe/counting_sort.h"
 #include "plait/backend/cuda/kernels/tables/rows.h"
 #include "plait/backend/cuda/kernels/tables/sort_positions.h"
 #include "plait/backend/cuda/kernels/views.h"
@@ -44,21 +45,13 @@ struct GradientScratch {
   RowMatrix<float> chunk_sums;
 };
 
-/// The last index in [first, end) whose value is at most `most`, or else `first`.
-PLAIT_DEVICE int64_t last_at_most(const uint32_t* ascending, int64_t first, int64_t end, uint32_t most) {
-  while (end - first > 1) {
-    const int64_t middle = (first + end) / 2;
-    (ascending[middle] <= most ? first : end) = middle;
-  }
-  return first;
-}
-
 /// Describes sorted occurrence j as a term. The first occurrence of each id also describes the id's sum.
 struct TermLister {
   PLAIT_DEVICE void operator()(int64_t j) const {
     const uint32_t position = sorted.positions[j];
     const uint32_t leader = sorted.keys[j];
-    scratch.bags[j] = batch.starts != nullptr ? last_at_most(batch.starts, 0, bags, position) : position;
+    const auto end_of_bag = [&](int64_t bag) { return batch.starts[bag + 1]; };
+    scratch.bags[j] = batch.starts != nullptr ? count_up_to(position, bags - 1, end_of_bag) : position;
     if (args.weights != nullptr) scratch.weights[j] = args.weights[position];
     if (j > 0 && sorted.keys[j - 1] == leader) return;
     const uint32_t k = batch.numbers[leader];
@@ -73,7 +66,8 @@ struct TermLister {
   PLAIT_DEVICE uint32_t end_of_run(int64_t inside, uint32_t leader) const {
     int64_t step = 1;
     for (; inside + step < count && sorted.keys[inside + step] == leader; step *= 4) inside += step;
-    return last_at_most(sorted.keys, inside, inside + step < count ? inside + step : count, leader) + 1;
+    const int64_t unsearched = (inside + step < count ? step : count - inside) - 1;
+    return inside + 1 + count_up_to(leader, unsearched, [&](int64_t i) { return sorted.keys[inside + 1 + i]; });
   }
 
   PLAIT_DEVICE IdTerms terms_of(TermRange run) const {
