@@ -178,6 +178,24 @@ def test_cuda_ranks_replay_graphs_together_though_only_rank_0_selects(tiny):
     assert Tally.live().graph_launches - launches >= 12 * RANKS
 
 
+@needs_stand_in
+@pytest.mark.parametrize("first", [0, 1])
+def test_cuda_generators_with_graphs_close_in_any_order(tiny, first):
+    """NCCL's abort waits until the graphs that have its calls are gone."""
+    first_has_closed = threading.Event()
+
+    def body(comm):
+        generator = load(tiny, comm, device="cuda")
+        assert len(generator.generate(PROMPTS[1], min_new_tokens=5, max_new_tokens=5)[0].tokens) == 5
+        comm.barrier()
+        comm.close()
+        assert comm.rank == first or first_has_closed.wait(20)
+        del generator
+        first_has_closed.set()
+
+    on_gpus(body, ranks=2)
+
+
 def test_cuda_split_model_needs_a_gpu_for_each_rank(tiny):
     def body(comm):
         with pytest.raises(CommError, match="each rank needs a GPU of its own, but ranks 0 and 1 both use"):

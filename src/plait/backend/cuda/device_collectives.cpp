@@ -9,24 +9,17 @@ namespace {
 
 class RecordedEvent final : public DeviceEvent {
  public:
-  RecordedEvent() {
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "making an event");
-    const cudaError_t status = cudaEventRecord(event_, current_stream());
-    if (status != cudaSuccess) cudaEventDestroy(event_);
-    check(status, "recording an event");
-  }
-
-  ~RecordedEvent() override { clear_error(cudaEventDestroy(event_)); }
+  RecordedEvent() { record_event(event_.get()); }
 
   bool has_passed() const override {
     const CaptureModeGuard guard;
-    const cudaError_t status = cudaEventQuery(event_);
+    const cudaError_t status = cudaEventQuery(static_cast<cudaEvent_t>(event_.get()));
     status == cudaErrorNotReady ? clear_error(status) : check(status, "running kernels");
     return status == cudaSuccess;
   }
 
  private:
-  cudaEvent_t event_ = nullptr;
+  std::shared_ptr<void> event_ = make_event();
 };
 
 int current_gpu_index() {

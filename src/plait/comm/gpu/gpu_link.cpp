@@ -1,5 +1,7 @@
 #include "plait/comm/gpu/gpu_link.h"
 
+#include <algorithm>
+
 #include "plait/core/interruption.h"
 #include "plait/core/process.h"
 
@@ -12,6 +14,8 @@ constexpr std::chrono::milliseconds kGpuYieldTime(1);
 constexpr std::chrono::microseconds kGpuPollPeriod(50);
 /// If a rank's death has broken a connection, news of that death follows within this time.
 constexpr std::chrono::milliseconds kWaitForCause(300);
+/// A neighbour's GPU may also be busy with calls that never needed this rank, so closing waits no longer than this.
+constexpr std::chrono::seconds kWaitForNeighbours(2);
 
 }  // namespace
 
@@ -158,12 +162,24 @@ void GpuLink::check_oldest_call() {
   }
 }
 
+/// This rank's part of a call can end while a neighbour's GPU still reads the buffers of its connections.
+void GpuLink::let_neighbours_finish() const {
+  const auto is_busy = [&](int rank) {
+    const RankControlBlock& block = group_.control_block(rank);
+    return block.has_gpu_calls && !block.failed && !block.left;
+  };
+  const Clock::time_point end = Clock::now() + kWaitForNeighbours;
+  while (!watchdog_.has_failed() && std::ranges::any_of(group_.locals(), is_busy) && Clock::now() < end)
+    std::this_thread::sleep_for(kGpuYieldTime);
+}
+
 void GpuLink::monitor() {
   try {
     for (bool stopped = false; !stopped; check_oldest_call()) {
       std::unique_lock lock(mutex_);
       stopped = stopping_.wait_for(lock, kGpuMonitorPeriod, [&] { return stopped_; });
     }
+    let_neighbours_finish();
   } catch (...) {
     watchdog_.broadcast_current_exception();
   }

@@ -33,7 +33,8 @@ class GpuLink {
   void finish();
   /// Call this before the rank leaves, so that it does not seem to abandon calls that have finished.
   void forget_finished_calls();
-  /// Call this after the rank has left, and before destruction.
+  /// Call this after the rank has left, and before destruction. It waits for any graphs that have this link's transfers
+  /// to be destroyed, so a thread that recorded some must have ended, or be about to.
   void stop();
 
  private:
@@ -52,6 +53,7 @@ class GpuLink {
   bool use_communicator(std::string_view name, FunctionRef<bool()> use);
   void check_peers(std::string_view name);
   void check_oldest_call();
+  void let_neighbours_finish() const;
   void monitor();
 
   const Group& group_;

@@ -2,7 +2,7 @@
 
 #include "plait/backend/cuda/kernels/exchange/rows.h"
 #include "plait/backend/cuda/kernels/loops.h"
-#include "plait/backend/cuda/kernels/views.h"
+#include "plait/backend/cuda/kernels/vector_view.h"
 #include "plait/backend/token_operands.h"
 
 namespace plait::cuda {
@@ -26,25 +26,10 @@ struct TokenVectors {
       : x(args.x),
         rows(args.rows),
         out(args.out),
-        width(args.x.width()),
-        is_aligned(args.x.strides[1] == 1 && width % kVectorSize == 0 && ByteRows(args.x).is_aligned(sizeof(Quad)) &&
-                   out.is_aligned(kVectorSize)) {}
+        is_aligned(x.width % kVectorSize == 0 && out.is_aligned(kVectorSize)) {}
 
-  /// Zeros follow the row's end.
   PLAIT_DEVICE FloatVector load(int64_t row, int64_t first) const {
-    const int64_t token = rows != nullptr ? rows[row] : row;
-    if (is_aligned && first < width) {
-      const View::Element start = x(token, first);
-      return x.dtype == DType::f32    ? load_vector(&start.as<float>())
-             : x.dtype == DType::bf16 ? load_vector(&start.as<Bf16>())
-                                      : load_vector(&start.as<F16>());
-    }
-    FloatVector values{};
-    PLAIT_UNROLL
-    for (int i = 0; i < kVectorSize; ++i) {
-      if (first + i < width) values[i] = x(token, first + i);
-    }
-    return values;
+    return x.load(first, rows != nullptr ? rows[row] : row);
   }
 
   /// Stores the low byte of `encode(value)` for each value.
@@ -53,18 +38,17 @@ struct TokenVectors {
     uint64_t bytes = 0;
     PLAIT_UNROLL
     for (int i = 0; i < kVectorSize; ++i) bytes |= uint64_t{static_cast<uint8_t>(encode(values[i]))} << 8 * i;
-    if (is_aligned && first < width) {
+    if (is_aligned && first < x.width) {
       *reinterpret_cast<uint64_t*>(out[row] + first) = bytes;
       return;
     }
-    for (int i = 0; i < kVectorSize && first + i < width; ++i) out[row][first + i] = bytes >> 8 * i;
+    for (int i = 0; i < kVectorSize && first + i < x.width; ++i) out[row][first + i] = bytes >> 8 * i;
   }
 
-  View x;
+  VectorView x;
   const int32_t* rows;
   ByteRows out;
-  int64_t width;
-  bool is_aligned;
+  bool is_aligned;  // Of `out`.
 };
 
 constexpr int kFloatExponentShift = 23;
@@ -111,14 +95,14 @@ struct QuantizeMxKernel {
 
   PLAIT_DEVICE void operator()() const {
     const int64_t row = block_index();
-    for (int64_t start = 0; start < tokens.width; start += kThreads * kVectorSize) {
+    for (int64_t start = 0; start < tokens.x.width; start += kThreads * kVectorSize) {
       const int64_t first = start + thread_index() * kVectorSize;
       const FloatVector values = tokens.load(row, first);
       uint32_t largest = largest_magnitude_bits(values);
       PLAIT_UNROLL
       for (int lanes = 1; lanes < kLanesOfScale; lanes *= 2) largest = Max()(largest, shuffle_xor(largest, lanes));
       const uint32_t scale = format.scale_of(largest);
-      if (first % kMxBlock == 0 && first / kMxBlock < mx_scales(tokens.width)) scales[row][first / kMxBlock] = scale;
+      if (first % kMxBlock == 0 && first / kMxBlock < mx_scales(tokens.x.width)) scales[row][first / kMxBlock] = scale;
       const float inverse = float_of((254 - scale) << kFloatExponentShift);
       tokens.store(row, first, values, [&](float value) { return scale == 255 ? 0 : format.encode(value * inverse); });
     }
@@ -137,7 +121,7 @@ struct QuantizeInt8Kernel {
     FloatVector values = tokens.load(block_index(), first);
     PLAIT_UNROLL
     for (int i = 0; i < kVectorSize; ++i) {
-      if (smooth && first + i < tokens.width) values[i] *= smooth(smooth_rows[block_index()], first + i).as<float>();
+      if (smooth && first + i < tokens.x.width) values[i] *= smooth(smooth_rows[block_index()], first + i).as<float>();
     }
     return values;
   }
@@ -145,12 +129,12 @@ struct QuantizeInt8Kernel {
   PLAIT_DEVICE void operator()() const {
     const int64_t own = thread_index() * kVectorSize;
     uint32_t largest = 0;
-    for (int64_t first = own; !unscaled && first < tokens.width; first += kThreads * kVectorSize)
+    for (int64_t first = own; !unscaled && first < tokens.x.width; first += kThreads * kVectorSize)
       largest = Max()(largest, largest_magnitude_bits(smoothed(first)));
     largest = block_reduce<kThreads>(largest, Max());
     const float scale = unscaled ? 1 : largest < kInfinityBits ? float_of(largest) / 127 : NAN;
     if (own == 0) *reinterpret_cast<float*>(scales[block_index()]) = scale;
-    for (int64_t first = own; first < tokens.width; first += kThreads * kVectorSize) {
+    for (int64_t first = own; first < tokens.x.width; first += kThreads * kVectorSize) {
       tokens.store(block_index(), first, smoothed(first), [&](float value) {
         const float level = scale > 0 ? value / scale : 0;
         return std::isnan(level) ? 0 : static_cast<int>(rintf(fminf(fmaxf(level, -127), 127)));
