@@ -33,6 +33,8 @@ class Loader:
         self._flags = flags = context.params
         self._settings = {name: flags[name] for name in _GENERATOR_FLAGS if name in flags} | settings
         if ranks := flags["ranks"]:
+            if ranks > 1 and (device := flags.get("device", "")).startswith("cuda:"):
+                raise ValueError(f"--ranks needs a GPU for each rank, so give --device cuda in place of {device}")
             _ = self.located  # One download, before the other ranks start.
         is_split = (ranks or 1) > 1 or _native.Launch().size > 1
         self._comm = context.with_resource(ranks_of_command(ranks, default=1)) if is_split else None

@@ -14,7 +14,7 @@ from plait import _native, ops
 from plait.comm import CommError
 from plait.nn import MoE, _spread
 from plait.parallel import ExpertExchange
-from processes import run_plait
+from processes import error_line, run_plait
 from test_families import TOLERANCE
 
 SIZES = {"num_experts": 6, "top_k": 4, "max_tokens": 20}
@@ -214,3 +214,5 @@ def test_cuda_command_gives_one_ranks_output_and_names_a_rank_that_dies_in_a_gra
     failed = split(env=machine | {"STAND_IN_NCCL_LAST_RANK_DIES_IN": "50"})
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert "rank 2 has died" in failed.stderr
+    assert "has 3 ranks, and the driver finds 1 GPU" in error_line(split(env=machine | {"STAND_IN_GPUS": "1"}))
+    assert "--device cuda in place of cuda:1" in error_line(run_plait(*command, "--ranks", 2, "--device", "cuda:1"))

@@ -14,22 +14,30 @@ void GpuCalls::check_stream(std::string_view name) const {
           ": the ranks compare each call on their hosts, so no CUDA graph can capture it");
 }
 
-void GpuCalls::connect_once(std::string_view name) {
+void GpuCalls::connect_once() {
   if (gpu_) return;
   struct Arrival {
     DeviceCommunicator::Id id{};
     std::array<char, 32> bus_id{};
+    int gpus = 0;
   } own;
   const DeviceCollectives& device = device_collectives();
   if (group_.rank() == 0) own.id = device.make_id();
   device.bus_id().copy(own.bus_id.data(), own.bus_id.size() - 1);
+  own.gpus = device.count_gpus();
   const std::vector<Arrival> all = collectives_.gather(own, {.purpose = Signature::Purpose::connect_gpus});
   std::map<std::pair<int, std::string_view>, int> users;
   for (int rank = 0; rank < group_.size(); ++rank) {
     const auto [user, is_first] = users.try_emplace({group_.topology().host_of(rank), all[rank].bus_id.data()}, rank);
     if (is_first) continue;
-    watchdog_.fail({name}, concat("each rank needs a GPU of its own, but ranks ", user->second, " and ", rank,
-                                  " both use the one at ", all[rank].bus_id.data()));
+    const int64_t ranks = std::ssize(group_.topology().hosts()[group_.topology().host_of(rank)]);
+    const int gpus = all[rank].gpus;
+    watchdog_.fail({"connecting GPUs"},
+                   concat("each rank needs a GPU of its own, but ranks ", user->second, " and ", rank,
+                          " both use the one at ", all[rank].bus_id.data(),
+                          gpus < ranks ? concat("; their host has ", ranks, " ranks, and the driver finds ", gpus,
+                                                gpus == 1 ? " GPU" : " GPUs")
+                                       : ""));
   }
   link_.connect(all.front().id);
   gpu_ = device.current_gpu();
@@ -49,7 +57,7 @@ std::shared_ptr<WorkImpl> GpuCalls::enqueue(const CallLayout& layout, std::share
   check_stream(name);
   const auto agree = [&] {
     collectives_.agree_for_gpus(layout);
-    connect_once(name);
+    connect_once();
   };
   const auto queue = [&] { link_.launch(name, transfers_for(layout, group_.rank(), group_.size())); };
   return link_.watch(name, agree, queue, std::move(owner));
@@ -67,7 +75,7 @@ std::shared_ptr<WorkImpl> GpuCalls::enqueue(std::span<const Send> sends, std::sp
   check_stream(name);
   const auto agree = [&] {
     p2p_.run(batch);
-    connect_once(name);
+    connect_once();
   };
   const auto queue = [&] {
     std::vector<DeviceTransfer> transfers;

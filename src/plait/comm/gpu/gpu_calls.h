@@ -24,7 +24,7 @@ class GpuCalls {
 
  private:
   void check_stream(std::string_view name) const;
-  void connect_once(std::string_view name);
+  void connect_once();
 
   const Group& group_;
   Watchdog& watchdog_;

@@ -215,7 +215,10 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
   Network outline = describe_part(family, config, dry_run, part);
   check_adapters(adapters, outline);
   const DType weight_dtype = options.weight_dtype.value_or(weight_dtype_of(outline));
-  const int64_t working = working_bytes(outline, options, backend, group.shard().ranks);
+  const auto working_for = [&](int64_t prefill_chunk) {
+    return working_bytes(outline, prefill_chunk + options.max_batch_size, backend, group.shard().ranks);
+  };
+  const int64_t working = working_for(options.prefill_chunk);
   // A draft must also leave what its target has yet to allocate.
   const bool shares_gpu = part.drafts_for != nullptr && !backend.shares_host_memory;
   const int64_t needed = dry_run.bytes() + working + (shares_gpu ? part.drafts_for->working_bytes : 0);
@@ -225,9 +228,8 @@ Model load_shard(const std::filesystem::path& folder, const GeneratorOptions& op
                             backend.shares_host_memory ? "" : concat(device_kind(backend.device), ' '), "memory as ",
                             weight_dtype, ", but ", ByteCount{available}, " is available",
                             headroom.address_space < headroom.memory ? " under ulimit -v or -d" : "",
-                            !backend.shares_host_memory && working > needed / 8 && dry_run.bytes() < available
-                                ? "; a smaller prefill_chunk needs less"
-                                : narrower_than(weight_dtype, backend));
+                            needed - working + working_for(1) <= available ? "; a smaller prefill_chunk needs less"
+                                                                           : narrower_than(weight_dtype, backend));
 
   Model model{.backend = backend,
               .stream = stream,

@@ -31,7 +31,7 @@ int64_t floats_for_token(Stack& stack, int64_t ranks) {
 
 }  // namespace
 
-int64_t working_bytes(Network& network, const GeneratorOptions& options, const Backend& backend, int64_t ranks) {
+int64_t working_bytes(Network& network, int64_t tokens, const Backend& backend, int64_t ranks) {
   // The host's memory is taken only as it is used, and the cache seldom fills its share.
   if (backend.commits_memory_on_write) return kLeastWorkingBytes;
 
@@ -49,7 +49,6 @@ int64_t working_bytes(Network& network, const GeneratorOptions& options, const B
   });
   const int64_t token_floats = floats_for_token(network.decoder, ranks) + most_inputs + most_sums +
                                (network.encoder ? floats_for_token(*network.encoder, ranks) : 0);
-  const int64_t tokens = options.prefill_chunk + options.max_batch_size;
   // The head's sums, its logits, and those of all ranks side by side.
   const int64_t logits = (ranks > 1 ? 3 : 2) * std::min(tokens, Runner::kLogitRows) * network.decoder.vocabulary;
   const int64_t bytes = (tokens * token_floats + logits) * int64_t{sizeof(float)} + most_widened_weights * 2;
