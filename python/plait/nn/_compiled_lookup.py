@@ -57,13 +57,11 @@ def _backward(
     # A compiled backward pass runs whole, whichever gradients were asked for.
     if for_table and (handle := handle_of(table)).is_wanted():
         handle.accumulate(table, bags, grad, found)
-    return key.new_zeros((), dtype=torch.float32), weights_gradient(
-        table, bags, grad
-    ) if for_weights else grad.new_empty(0)
+    return grad.new_zeros(()), weights_gradient(table, bags, grad) if for_weights else grad.new_empty(0)
 
 
 def _backward_shapes(key: Tensor, ids: Tensor, *more: Any) -> tuple[Tensor, Tensor]:
-    return key.new_empty((), dtype=torch.float32), ids.new_empty(ids.shape if more[-1] else 0, dtype=torch.float32)
+    return ids.new_empty((), dtype=torch.float32), ids.new_empty(ids.shape if more[-1] else 0, dtype=torch.float32)
 
 
 # Their calls count ids and meet other ranks, so the order matters.
@@ -105,6 +103,6 @@ def look_up(
     train: bool,
 ) -> Tensor:
     if timestamps is not None and not isinstance(timestamps, Tensor):
-        timestamps = torch.tensor(timestamps, device="cpu")
+        timestamps = torch.tensor(timestamps, device=ids.device)
     rows: Tensor = _LOOKUP(handle_of(table).key, ids, offsets, mode, weights, proxy, timestamps, train, table.dim)[0]
     return rows

@@ -21,23 +21,34 @@ class Handle:
 
     Its `grad` is the factor for the table's gradients: 1 after a backward pass, or NaN if they were not finite. So
     `GradScaler`, which checks and unscales an optimizer's `grad`s, does the same for the table, and so does clipping.
+    It is on the table's device, since a scaler does not wait for what it copies from a GPU to the CPU.
 
     `key` names the table in a compiled graph. As a tensor it is an input, so one graph serves many tables.
     """
 
     def __init__(self, table: Table) -> None:
         _TABLES[key := next(_KEYS)] = table
+        device = table.device if table.device != "cpu" and torch.cuda.is_available() else "cpu"
         with torch.inference_mode(False), torch.enable_grad():
             self.key = torch.tensor(key, device="cpu")
-            self.proxy = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+            self.proxy = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
             self._node = torch.autograd.graph.get_gradient_edge(self.proxy).node
         self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        # Whether others, such as a scaler, have been given the proxy, and so may change its `grad`.
+        self.is_proxy_shared = False
+        self._last_factor = 1.0
         self._watch = UnsteppedWatch()
         self._clipped_in_step: int | None = None
 
     @property
     def factor(self) -> float:
-        return 1 if self.proxy.grad is None else self.proxy.grad.item()
+        """Reading it from a GPU waits for the stream."""
+        if self.proxy.grad is None:
+            return 1
+        return self.proxy.grad.item() if self.is_proxy_shared or self.proxy.is_cpu else self._last_factor
+
+    def _set_factor(self, factor: float) -> None:
+        self.proxy.grad, self._last_factor = self.proxy.new_full((), factor), factor
 
     def forget_factor(self) -> None:
         self.proxy.grad = self._clipped_in_step = None
@@ -47,7 +58,7 @@ class Handle:
             table.zero_grad()
             self.forget_factor()
         else:
-            self.proxy.grad = self.proxy.new_full((), self.factor * coefficient)
+            self._set_factor(self.factor * coefficient)
             self._clipped_in_step = table.steps
 
     def is_wanted(self) -> bool:
@@ -65,7 +76,7 @@ class Handle:
         factor = 1 if self._clipped_in_step is None else self.factor
         self._watch.before_gradient(table, has_optimizer=bool(self.optimizers))
         table._backward(bags, grad if factor == 1 else grad / factor, found)
-        self.proxy.grad = self.proxy.new_full((), math.nan if table._spoiled else factor)
+        self._set_factor(math.nan if table._spoiled else factor)
 
 
 def handle_of(table: Table) -> Handle:

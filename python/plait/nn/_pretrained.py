@@ -27,9 +27,8 @@ def pretrained_table(embeddings: Tensor, ids: Tensor | None, options: dict[str, 
             f"ids must be distinct, one for each of {len(embeddings)} rows; got {len(ids.unique())} in {[*ids.shape]}"
         )
     table = Table(embeddings.shape[1], **options)
-    if (padding_id := options.get("padding_id")) is not None and embeddings[
-        (ids.long() == padding_id).to(embeddings.device)
-    ].any():
+    padding_id = options.get("padding_id")
+    if padding_id is not None and embeddings[(ids.long() == padding_id).to(embeddings.device)].any():
         raise ValueError(f"padding_id {padding_id} reads as zeros, but its row holds other values; zero it first")
     size = _rows_per_call(table)
     calls = torch.tensor(-(-len(ids) // size), device="cpu")

@@ -21,6 +21,8 @@ class _Group(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key == "lr":
             super().__setitem__(key, self.table.lr)
+        elif key == "params" and handle_of(self.table).optimizers:
+            handle_of(self.table).is_proxy_shared = True
         return super().__getitem__(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -76,6 +78,14 @@ class TableOptimizer(torch.optim.Optimizer):
         spoiled = next((table for table in self._tables if table._spoiled), None)
         # Only a GradScaler sets this. Clipping may have found an overflow after the scaler looked.
         found_inf = getattr(self, "found_inf", None)
+        if found_inf is not None and any(
+            handle_of(each).proxy.device.type != found_inf.device.type for each in self._tables
+        ):
+            warnings.warn(
+                "a GradScaler does not wait for its copies from a GPU, so it may scale a table on another kind of"
+                " device wrongly; give the tables the scaler's device",
+                stacklevel=1,
+            )
         if found_inf is not None and (found_inf or spoiled):
             self.zero_grad()
         elif spoiled:

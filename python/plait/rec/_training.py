@@ -99,6 +99,8 @@ def train(
         raise ValueError(f"a warm start leaves {earlier_folder} alone, so its output must be elsewhere, not {out}")
     comm = comm or plait.comm.join(f"rec-{uuid.uuid4().hex}", 0, 1)
     placement = Placement(storage, comm, usable_device(device, comm))
+    if storage and storage._has_device_budget and placement.device.type == "cpu":
+        raise ValueError("--device-memory needs --device cuda")
     earlier_model, earlier = _folder.read_best(earlier_folder, storage, comm) if earlier_folder else (None, None)
 
     names = {"user": user, "item": item, "time": time, "action": action}

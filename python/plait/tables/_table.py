@@ -51,6 +51,7 @@ class Storage:
         self._has_disk = disk is not None
         in_memory = None if memory is None else parse_size(memory, "memory")
         in_device = None if device_memory is None else parse_size(device_memory, "device_memory")
+        self._has_device_budget = in_device is not None
         # What the rows of one call must fit in.
         self._budget = min((each for each in (in_memory, in_device) if each is not None), default=None)
         self._native = _native.Storage(in_memory, None if disk is None else os.fspath(disk), in_device)
@@ -337,9 +338,8 @@ class Table:
 
     def _replace(self, ids: Array, rows: Array) -> None:
         """With what a framework's file holds, which is no optimizer state."""
-        Table(self._dim, optimizer=SGD(), device=self._device).assign(
-            ids, rows
-        )  # If they are not valid, this table keeps its rows.
+        # If they are not valid, this table keeps its rows.
+        Table(self._dim, optimizer=SGD(), device=self._device).assign(ids, rows)
         self._native.clear()
         self.assign(ids, rows)
 

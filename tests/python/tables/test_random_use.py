@@ -204,7 +204,7 @@ def test_a_table_is_a_dictionary_and_its_tiers_change_no_bit(seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(40 if EVERYTHING else 3))
-def test_the_same_holds_on_gpus(seed, tmp_path, moved_arrays):
+def test_the_same_holds_on_cuda(seed, tmp_path, moved_arrays):
     script = Script(seed)
     counts = [1] if REAL_GPU else [1, 2]
     layouts = [(script.r.choice(counts), script.r.choice(["rows", "rows", "replicated"])) for _ in script.lives]

@@ -100,8 +100,6 @@ def train(
     from plait import rec
 
     settings = rec.Settings(**{name: given[name] for name in vars(rec.Settings()) if name in given})
-    if device_memory and device == "cpu":
-        raise ValueError("--device-memory needs --device cuda")
     storage = Storage(memory=memory, disk=disk or (out / "rows" if memory else None), device_memory=device_memory)
     with plait.comm.init() as comm, ExitStack() as bar:
         leads, started = comm.rank == 0, clock.monotonic()

@@ -205,7 +205,12 @@ void DeviceTable::prepare_step() {
   other_ids_.assign(
       {.ids = queue_.view_of(gradients_.pending().ids, gradients_.count()), .padding_id = shard().options.padding_id},
       /*counts=*/false);
-  prepare_lookup(other_ids_, Access::read, Claim::keep);
+  try {
+    prepare_lookup(other_ids_, Access::read, Claim::keep);
+  } catch (const OutOfMemoryError& error) {
+    fail<OutOfMemoryError>("table \"", shard().options.name,
+                           "\" has gradients for more rows than a step can hold, and keeps them: ", error.what());
+  }
   finish_lookup(other_ids_, Access::read);
   gradients_.locate(other_ids_.batch().slots);
 }

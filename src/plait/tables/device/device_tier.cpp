@@ -10,6 +10,7 @@ namespace plait::tables {
 namespace {
 
 constexpr int64_t kMaxDeviceRows = INT32_MAX;
+constexpr int64_t kMostIndexBytesPerRow = 45;
 constexpr int64_t kIdsForgottenAtOnce = 65536;
 
 static_assert(ResidentRows::kDefaultSlot == MemoryTier::kDefaultSlot &&
@@ -62,8 +63,7 @@ bool DeviceTier::make_room(int64_t claimed, int64_t incoming) {
   require<OutOfMemoryError>(needed <= most_rows(), "the ", needed, " distinct rows of this call need ",
                             ByteCount{needed * row_bytes()}, " (", needed * row_bytes(),
                             " bytes), but the device_memory budget is ", ByteCount{store_.device_budget().value_or(0)});
-  const int64_t wanted = std::max(capacity() + capacity() / 2, capacity() - vacant_ + incoming);
-  if (incoming > vacant_ && !claim_budget(needed, std::min(wanted, most_rows()))) return false;
+  if (incoming > vacant_ && !claim_budget(needed, incoming)) return false;
   lay_out(arrivals_, incoming);
   lay_out(departures_, std::max<int64_t>(incoming - vacant_, 0));
   claimed_ = claimed;
@@ -72,7 +72,7 @@ bool DeviceTier::make_room(int64_t claimed, int64_t incoming) {
 
 // Tables grow into the budget as they need it. Once it is used up, the largest of the others gives its part back, if
 // this call cannot do without, or if that part is many times this table's.
-bool DeviceTier::claim_budget(int64_t needed, int64_t wanted) {
+bool DeviceTier::claim_budget(int64_t needed, int64_t incoming) {
   constexpr int64_t kUnfairRatio = 4;
   int64_t available = store_.device_budget().value_or(INT64_MAX);
   DeviceTier* largest = nullptr;
@@ -81,7 +81,9 @@ bool DeviceTier::claim_budget(int64_t needed, int64_t wanted) {
     available -= other->bytes();
     if (largest == nullptr || other->bytes() > largest->bytes()) largest = other;
   }
-  const int64_t granted = std::min(wanted, available / row_bytes());
+  const int64_t allowed = std::min(available / row_bytes(), kMaxDeviceRows);
+  const int64_t sufficient = std::min(capacity() - vacant_ + incoming, allowed);
+  int64_t granted = std::clamp(capacity() + capacity() / 2, sufficient, allowed);
   if (largest != nullptr &&
       (granted < needed || (granted <= capacity() && largest->bytes() > kUnfairRatio * bytes()))) {
     largest->release();
@@ -92,10 +94,12 @@ bool DeviceTier::claim_budget(int64_t needed, int64_t wanted) {
     grow(granted);
     return true;
   } catch (const OutOfMemoryError& error) {
-    require<OutOfMemoryError>(store_.device_budget().has_value(), error.what(),
-                              "; with device_memory, a Storage keeps the other rows on the host");
+    // The device may hold the new slots, though not beside the old ones. A tenth of it stays for other work.
+    const int64_t room = (queue_.backend.available_memory() + memory_.size()) / 10 * 9;
+    granted = std::min(granted, room / (row_bytes() + kMostIndexBytesPerRow));
+    require<OutOfMemoryError>(granted >= sufficient, error.what(),
+                              "; with a device_memory that it can hold, a Storage keeps the other rows on the host");
   }
-  // The device may hold the new slots, though not beside the old ones.
   release();
   grow(granted);
   return false;

@@ -61,7 +61,7 @@ class DeviceTier {
   int64_t bytes() const { return capacity() > 0 ? capacity() * row_bytes() : 0; }
   int64_t record_floats() const { return row_bytes() / int64_t{sizeof(float)}; }
 
-  bool claim_budget(int64_t needed, int64_t wanted);
+  bool claim_budget(int64_t needed, int64_t incoming);
   void grow(int64_t capacity);
   void release();
   void reindex();

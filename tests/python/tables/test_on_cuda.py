@@ -1,5 +1,6 @@
 """Tables on a GPU, beside those on the CPU. test_random_use.py mixes all their features."""
 
+import os
 import subprocess
 import sys
 
@@ -137,6 +138,21 @@ def test_modules_take_cuda_tensors_on_any_stream(compiled):
 
 
 @needs_real_gpu
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_scaler_on_a_busy_stream_scales_the_step_and_skips_an_overflow(unscales):
+    module = nn.Embedding(t.Table(DIM, optimizer=t.SGD(1), initializer=t.Constant(0), device="cuda"))
+    optimizer, scaler = nn.TableOptimizer(module), torch.amp.GradScaler("cuda", init_scale=1024)
+    for factor in (1, float("inf"), 2):
+        scaler.scale(module(torch.tensor([5], device="cuda")).sum() * factor).backward()
+        torch.cuda._sleep(10**7)
+        if unscales:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert (module.table.export()[1].tolist(), scaler.get_scale()) == ([[-3] * DIM], 512)
+
+
+@needs_real_gpu
 def test_pretrained_rows_state_and_export_with_cuda_tensors():
     rows, ids = torch.randn(20, DIM, device="cuda"), torch.tensor([[3, 7, 7], [19, 0, 2]], device="cuda")
     bag = nn.EmbeddingBag.from_pretrained(rows, mode="mean", device=rows.device).eval()
@@ -191,6 +207,36 @@ def test_a_full_gpu_loses_nothing(moved_arrays, monkeypatch):
         with pytest.raises(plait.OutOfMemoryError, match=r"could not allocate .* on the GPU.*device_memory"):
             table.lookup(np.arange(8, 16))
     assert_same_rows(table, on_cpu, atol=1e-6)
+
+
+def test_gradients_beyond_the_budget_are_kept_for_a_larger_one(moved_arrays, tmp_path):
+    on_cpu, table = pair(storage=t.Storage(device_memory=10 * ROW_BYTES))
+    for each in (on_cpu, table):
+        for ids in np.arange(16).reshape(2, 8):
+            each.accumulate(ids, each.lookup(ids))
+    with pytest.raises(plait.OutOfMemoryError, match=r"more rows than a step can hold.* 16 distinct rows"):
+        table.step()
+    table.save(tmp_path)
+    for each in (on_cpu, larger := t.Table.load(tmp_path, device="cuda")):
+        each.step()
+    assert_same_rows(larger, on_cpu, atol=1e-6)
+
+
+@needs_stand_in
+def test_with_no_budget_a_table_fills_most_of_the_gpu():
+    code = """
+import numpy, plait.tables
+table = plait.tables.Table(2048, device="cuda")
+table.assign(numpy.arange(1024), numpy.zeros((1024, 2048), "f4"))
+try:
+    for _ in range(8):
+        for ids in numpy.arange(1024).reshape(-1, 16):
+            table.prefetch(ids)
+except plait.OutOfMemoryError:
+    print(table.device_stats().rows)
+"""
+    memory = {"STAND_IN_MEMORY": str(1024 * 2 * 4 * 2048)}
+    assert int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | memory)) > 800
 
 
 @needs_stand_in
