@@ -137,7 +137,7 @@ void refuse_callers_graph() {
                  "this call copies lengths or indices between the host and the GPU, so no CUDA graph can capture it");
 }
 
-bool kernels_may_overlap() { return active_queue().owned != nullptr && std::getenv("X_NO_PDL") == nullptr; }
+bool kernels_may_overlap() { return active_queue().owned != nullptr; }
 
 void run(const Stream& stream, FunctionRef<void()> body) {
   const DeviceGuard device_guard(stream.gpu);
