@@ -24,39 +24,37 @@ TEST(Backend, AKernelRunsOnceItIsProvided) {
 
 using BackendTest = KernelTest;
 
-TEST_P(BackendTest, HasTrainingKernelsOrSaysWhichItLacks) {
-  EXPECT_EQ(static_cast<bool>(backend().rope_backward), !on_gpu());
-  if (!on_gpu()) return;
-  EXPECT_TRUE(throws<Error>([] { backend().rope_backward({}, {}); }, "there is no rope_backward kernel for the GPU"));
-}
-
 TEST_P(BackendTest, HoldsAFormatInItsBitsOrRefusesItByName) {
   struct Case {
     WeightFormat format;
     std::string name;
     int64_t bytes;  // Of 256 weights, or 0 if no back end takes them.
+    int64_t gpu_bytes = bytes;
   };
   const std::vector<Case> cases{
       {kF32Weights, "f32", 1024},
       {kBf16Weights, "bf16", 512},
       {kF16Weights, "f16", 512},
       {kInt8Weights, "int8", 256 + 16},
-      {kInt4Weights, "int4", 128 + 8 + 2},
+      {kInt4Weights, "int4", 128 + 8 + 2, 128 + 8 + 4},
       {{{NumberType::Kind::floating, 8}}, "f8 elements", 0},
       {{integer_number(8), {kF16Number, 8}}, "int8 elements, f16 scales per 8", 0},
       {{integer_number(3), {kF16Number, 128}, {}, Shift::zero_point},
        "int3 elements, f16 scales per 128, zero points",
-       96 + 4 + 2},
+       96 + 4 + 2,
+       128 + 16 + 8},
       {{integer_number(4), {integer_number(8), 32}, {kF16Number, 256}, Shift::minimum},
        "int4 elements, int8 scales per 32, f16 super-scales per 256, minima",
-       128 + 16 + 4},
+       128 + 16 + 4,
+       128 + 16 + 8},
   };
-  for (const auto& [format, name, bytes] : cases) {
+  for (const auto& [format, name, bytes, gpu_bytes] : cases) {
     const PackedMatrix matrix{.format = format, .outputs = 64, .inputs = 256};
-    if (bytes == 0 || (on_gpu() && !is_float(format))) {
+    if (bytes == 0) {
       EXPECT_TRUE(throws<InvalidArgument>([&] { backend().packed_bytes(matrix); }, "weight format \"" + name + '"'));
     } else {
-      EXPECT_EQ(backend().packed_bytes(matrix), 64 * bytes + (format.has_gains ? 256 * 4 : 0)) << name;
+      EXPECT_EQ(backend().packed_bytes(matrix), 64 * (on_gpu() ? gpu_bytes : bytes) + (format.has_gains ? 256 * 4 : 0))
+          << name;
     }
   }
 }

@@ -69,11 +69,7 @@ constexpr void provide_runtime(Runtime& runtime) {
   runtime.copy = queue_copy;
   runtime.read_back = read_back;
   runtime.run = run;
-  runtime.repeat = [](std::span<const int64_t> shape, FunctionRef<void()> body) {
-    std::vector<int64_t> s(shape.begin(), shape.end());
-    s.push_back(std::getenv("X_EPOCH") ? std::atoi(std::getenv("X_EPOCH")) : 0);
-    repeat(s, body);
-  };
+  runtime.repeat = repeat;
   runtime.measure_read_bandwidth = measure_read_bandwidth;
   runtime.measure_peak_rate = measure_peak_rate;
 }

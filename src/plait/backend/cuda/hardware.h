@@ -27,8 +27,9 @@ template <class Kernel>
   requires requires { Kernel::kResidentBlocks; }
 constexpr int kResidentBlocksOf<Kernel> = Kernel::kResidentBlocks;
 
-/// From sm_90 on, a kernel may start before the one ahead of it has ended. It must call this before it writes anything,
-/// or reads what an earlier kernel may have written. `enter` does so, unless the kernel has `kAwaitsEarlierKernels`.
+/// From sm_90 on, a kernel may start before those ahead of it have ended, however many. It must call this before it
+/// writes anything, or reads what any kernel may have written, and before it ends. `enter` calls it first, unless the
+/// kernel has `kAwaitsEarlierKernels`.
 PLAIT_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -62,23 +63,30 @@ __global__ void __launch_bounds__(Kernel::kThreads, kResidentBlocksOf<Kernel>)
   }
 }
 
+/// Gets a kernel ready for the current GPU, once for each thread, and returns whether it may start early there.
+template <class Kernel>
+bool prepare() {
+  thread_local int prepared_gpu = -1;
+  thread_local bool waits = false;
+  int gpu = 0;
+  if (cudaGetDevice(&gpu) != cudaSuccess || gpu == prepared_gpu) return waits;
+  // The 48 KiB that a kernel gets without asking must also hold what `block_reduce` uses.
+  if constexpr (kSharedBytesOf<Kernel> > 44 * 1024)
+    cudaFuncSetAttribute(enter<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytesOf<Kernel>);
+  cudaFuncAttributes built{};
+  if (cudaFuncGetAttributes(&built, enter<Kernel>) == cudaSuccess) prepared_gpu = gpu;
+  return waits = built.ptxVersion >= 90;  // Code from older PTX does not wait, whatever GPU it runs on.
+}
+
 /// Has `Kernel::kThreads` threads in each block call `kernel`, with the block's `Kernel::SharedMemory` if there is one.
 /// With `early`, the blocks may start while the kernel ahead still runs.
 template <class Kernel>
 cudaError_t start(const Kernel& kernel, unsigned blocks, cudaStream_t stream, bool early) {
-  constexpr size_t kBytes = kSharedBytesOf<Kernel>;
-  static_assert(kBytes <= kMaxSharedBytes);
-  // The 48 KiB that a kernel gets without asking must also hold what `block_reduce` uses.
-  if constexpr (kBytes > 44 * 1024)
-    cudaFuncSetAttribute(enter<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  if (const char* c = getenv("X_CARVE"))
-    cudaFuncSetAttribute(enter<Kernel>, cudaFuncAttributePreferredSharedMemoryCarveout, atoi(c));
-  cudaFuncAttributes built{};
-  if (early) cudaFuncGetAttributes(&built, enter<Kernel>);
+  static_assert(kSharedBytesOf<Kernel> <= kMaxSharedBytes);
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  // Code from older PTX does not wait, whatever GPU it runs on.
-  const cudaLaunchConfig_t config{blocks, Kernel::kThreads, kBytes, stream, &overlap, built.ptxVersion >= 90 ? 1U : 0U};
+  const unsigned attributes = prepare<Kernel>() && early ? 1 : 0;
+  const cudaLaunchConfig_t config{blocks, Kernel::kThreads, kSharedBytesOf<Kernel>, stream, &overlap, attributes};
   cudaLaunchKernelEx(&config, enter<Kernel>, kernel);
   return cudaGetLastError();
 }

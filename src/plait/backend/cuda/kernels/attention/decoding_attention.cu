@@ -227,7 +227,10 @@ struct DecodingAttentionKernel : AttentionProblem {
       const KeyTile current = tile;
       KeyVectors key_vectors = load_keys(current, 0, g, t);
       const ValueVectors values = load_values(current, first_channel, g, t);
-      if (first + kTurn < keys.end) tile = tile_at(seq, kv_head, first + kTurn, keys);
+      if (first + kTurn < keys.end) {
+        tile = tile_at(seq, kv_head, first + kTurn, keys);
+        prefetch_tile(tile);
+      }
       Products scores{};
       for (int channel = 0; channel < k.width; channel += kRunChannels) {
         if (channel > 0) key_vectors = load_keys(current, channel, g, t);

@@ -60,6 +60,8 @@ struct FloatWeights {
   static constexpr int kRuns = kStepInputs / kWarp;
   /// It puts the rows that are read together in different banks.
   static constexpr int kInputPadding = 32;
+  /// For one tile of rows. More would spill registers.
+  static constexpr int kResidentBlocks = kIsF32 ? 2 : 3;
 
   struct Table {};
   using Tile = std::array<const T*, 2>;

@@ -18,7 +18,6 @@ constexpr int64_t kMostQuantizedRows = 4 * kBandRows;
 
 bool streams(const MatmulArgs& args) {
   const int64_t rows = args.x.shape[0];
-  if (const char* most = std::getenv("X_ROWS")) return rows <= std::atoi(most);
   if (!is_float(args.weights.format) && rows <= kMostQuantizedRows) return true;
   // Tuning measures one row and many rows, and neither predicts the best choice for one band.
   if (kTileRows < rows && rows <= kBandRows) return packed_bytes(args.weights) <= kSmallMatrixBytes;

@@ -15,6 +15,7 @@ struct QuantizedWeights : QuantizedLayout {
   static constexpr int kStepInputs = kChunkInputs;
   static constexpr int kInputPadding = 16;
   static constexpr int kBlocks = kChunkInputs / kStorage.block;
+  static constexpr int kResidentBlocks = kStorage.block == 16 ? 2 : 3;
 
   /// The pair of levels for each byte of codes. Each lane has a copy in a bank of its own.
   struct alignas(sizeof(Quad)) Table {

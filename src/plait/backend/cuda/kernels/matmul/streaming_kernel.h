@@ -94,8 +94,7 @@ struct StreamingProblem {
   int parts = 1;       // How many blocks divide the inputs,
   int part_steps = 0;  // each taking this many steps.
   View part_sums;
-  int steps_ahead = 0;  // How many of its steps a warp asks the cache for at the start.
-  int keeps_ahead = 0;
+  int steps_ahead = 2;  // How many of its steps a warp asks the cache for at the start.
 };
 
 template <class Weights, int kRowTiles>
@@ -103,7 +102,7 @@ struct StreamingMatmulKernel : StreamingProblem {
   using Input = typename Weights::Input;
   using Sums = typename Weights::Sums;
   static constexpr int kThreads = kStreamingThreads;
-  static constexpr int kResidentBlocks = kRowTiles == 1 && sizeof(Input) == 2 ? 3 : 2;
+  static constexpr int kResidentBlocks = kRowTiles == 1 ? Weights::kResidentBlocks : 2;
   // The first weights are on their way to the cache while the kernels ahead still run.
   static constexpr bool kAwaitsEarlierKernels = true;
   static constexpr int kRows = kRowTiles * kTileRows;
@@ -120,47 +119,57 @@ struct StreamingMatmulKernel : StreamingProblem {
     RowBand band;
   };
 
-  /// Rounds `width` of the band's inputs into the panel, each of whose rows has room for 2^`room_log2`.
-  PLAIT_DEVICE void stage(Input* panel, const std::byte* matrix, RowBand band, int first_input, int width,
-                          int room_log2) const {
-    const float* gains = weights.gains(matrix);
-    const int32_t* order = weights.order(matrix);
-    const float* first_row = x + band.first * x_stride;
-    const auto each = [&]<int kSize, int kTogether>(const auto& find, const auto& keep) {
-      PLAIT_NO_UNROLL
-      for (int first = thread_index() * kSize; first < ((band.count - 1) << room_log2) + width;
-           first += kTogether * kSize * kThreads) {
-        std::array<decltype(find(x, 0)), kTogether> found{};
+  /// The part of a band's inputs that is in shared memory. Each of its rows has room for 2^`room_log2`.
+  struct Panel {
+    constexpr int stride() const { return (1 << room_log2) + Weights::kInputPadding; }
+
+    Input* data;
+    RowBand band;
+    int first_input;
+    int width;
+    int room_log2;
+  };
+
+  /// Calls `keep(its place, find(its row of x, its input))` for each `kSize` of the panel's inputs. Several calls of
+  /// `find` come before the first `keep`, so that their loads overlap. Past the last input, zeros are kept.
+  template <int kSize, int kTogether, class Find, class Keep>
+  PLAIT_DEVICE void fill_panel(const Panel& panel, const Find& find, const Keep& keep) const {
+    const int end = ((panel.band.count - 1) << panel.room_log2) + panel.width;
+    PLAIT_NO_UNROLL
+    for (int first = thread_index() * kSize; first < end; first += kTogether * kSize * kThreads) {
+      const auto for_places = [&](const auto& visit) {
         PLAIT_UNROLL
-        for (int i = 0; i < 2 * kTogether; ++i) {  // All are found before any is kept, so that the loads overlap.
-          const int place = first + i % kTogether * kSize * kThreads;
-          const int row = place >> room_log2;
-          const int column = place - (row << room_log2);
-          if (row >= band.count || column >= width) continue;
-          if (i >= kTogether) {
-            keep(panel + place + row * Weights::kInputPadding, found[i % kTogether]);
-          } else if (first_input + column < shape.inputs) {
-            found[i] = find(first_row + row * x_stride, first_input + column);
-          }
+        for (int i = 0; i < kTogether; ++i) {
+          const int place = first + i * kSize * kThreads;
+          const int column = place & ((1 << panel.room_log2) - 1);
+          if (place < end && column < panel.width) visit(i, place >> panel.room_log2, column);
         }
-      }
-    };
-    if (x_has_vectors && order == nullptr) {
-      each.template operator()<kVectorSize, kRowTiles == 1 ? 2 : 4>(
-          [&](const float* row, int input) {
-            return std::array{load_vector(row + input), gains != nullptr ? load_vector(gains + input) : FloatVector{}};
-          },
-          [&](Input* place, const std::array<FloatVector, 2>& both) {
-            const auto gained = [&](float value, float gain) { return gains != nullptr ? value * gain : value; };
-            store_vector(place, map_vectors(gained, both[0], both[1]));
-          });
-    } else {
-      each.template operator()<1, 4>(
-          [&](const float* row, int input) {
-            return row[order != nullptr ? order[input] : input] * (gains != nullptr ? gains[input] : 1);
-          },
-          [](Input* place, float value) { *place = narrowed<Input>(value); });
+      };
+      std::array<decltype(find(x, 0)), kTogether> found{};
+      for_places([&](int i, int row, int column) {
+        const int input = panel.first_input + column;
+        if (input < shape.inputs) found[i] = find(x + (panel.band.first + row) * x_stride, input);
+      });
+      for_places([&](int i, int row, int column) { keep(panel.data + row * panel.stride() + column, found[i]); });
     }
+  }
+
+  /// Rounds inputs into the panel, in the matrix's order and times its gains.
+  PLAIT_DEVICE void stage(const Panel& panel, const float* gains, const int32_t* order) const {
+    if (!x_has_vectors || order != nullptr) {
+      const auto find = [&](const float* row, int input) {
+        return row[order != nullptr ? order[input] : input] * (gains != nullptr ? gains[input] : 1);
+      };
+      return fill_panel<1, 4>(panel, find, [](Input* place, float value) { *place = narrowed<Input>(value); });
+    }
+    const auto find = [&](const float* row, int input) {
+      return std::array{load_vector(row + input), gains != nullptr ? load_vector(gains + input) : FloatVector{}};
+    };
+    const auto keep = [&](Input* place, const std::array<FloatVector, 2>& both) {
+      const auto gained = [&](float value, float gain) { return gains != nullptr ? value * gain : value; };
+      store_vector(place, map_vectors(gained, both[0], both[1]));
+    };
+    fill_panel<kVectorSize, kRowTiles == 1 ? 2 : 4>(panel, find, keep);
   }
 
   PLAIT_DEVICE void operator()(SharedMemory& shared) const {
@@ -196,14 +205,14 @@ struct StreamingMatmulKernel : StreamingProblem {
     std::array<Sums, kRowTiles> sums{};
     for (int first = part * part_steps; first < end; first += panel_steps) {
       const int last = std::min(first + panel_steps, end);
-      stage(shared.panel.data(), matrix, band, first * kStep, (last - first) * kStep, room_log2);
+      const Panel panel{shared.panel.data(), band, first * kStep, (last - first) * kStep, room_log2};
+      stage(panel, weights.gains(matrix), weights.order(matrix));
       sync_block();
       PLAIT_NO_UNROLL
       for (; step < last; step += turns) {
-        if (const int later = step + keeps_ahead * turns; keeps_ahead > 0 && later < end)
-          weights.prefetch_step(tile, later);
+        if (step + turns < end) weights.prefetch_step(tile, step + turns);
         weights.add(sums, weights.load(tile, step), shared.table,
-                    {&shared.panel[(step - first) * kStep], (1 << room_log2) + Weights::kInputPadding, band.count});
+                    {panel.data + (step - first) * kStep, panel.stride(), band.count});
       }
       sync_block();
     }

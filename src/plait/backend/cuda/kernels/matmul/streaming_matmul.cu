@@ -8,8 +8,6 @@ namespace {
 /// A smaller matrix is read in less time than one more kernel takes.
 constexpr int64_t kLeastBytesToDivide = 4 * kMiB;
 
-int knob(const char* name, int usual) { return std::getenv(name) != nullptr ? std::atoi(std::getenv(name)) : usual; }
-
 }  // namespace
 
 StreamingProblem::StreamingProblem(const MatmulArgs& args, int band_rows, int step_inputs)
@@ -25,13 +23,13 @@ StreamingProblem::StreamingProblem(const MatmulArgs& args, int band_rows, int st
       epilogue(Epilogue::of(args)),
       bands(static_cast<int>(std::min<int64_t>(rows, ceil_div(rows, band_rows) + groups))) {
   const int64_t steps = std::max<int64_t>(ceil_div(shape.inputs, step_inputs), 1);
-  const int64_t enough_blocks = current_gpu().multiprocessors * knob("X_BLOCKS", 19) / 10;
+  // Nearly two for each multiprocessor: 256 tiles are a common number, and an H100 has 132.
+  const int64_t enough_blocks = current_gpu().multiprocessors * 19 / 10;
   const auto blocks_with = [&](int log2) { return bands * ceil_div(shape.tiles(), kStreamingWarps >> log2); };
   // Each block reads its band's rows, which should not come to more than its weights.
   const bool is_large = matrix_bytes >= kLeastBytesToDivide;
   const int64_t band_bytes = std::min(rows, band_rows) * int64_t{shape.inputs} * int64_t{sizeof(float)};
-  const int64_t least_tiles =
-      is_large && groups == 0 ? band_bytes * shape.tiles() / matrix_bytes * knob("X_LEAST", 10) / 10 : 1;
+  const int64_t least_tiles = is_large && groups == 0 ? band_bytes * shape.tiles() / matrix_bytes : 1;
   while (blocks_with(turns_log2) < enough_blocks && 1 << turns_log2 < steps &&
          kStreamingWarps >> (turns_log2 + 1) >= std::max<int64_t>(least_tiles, 1))
     ++turns_log2;
@@ -40,8 +38,6 @@ StreamingProblem::StreamingProblem(const MatmulArgs& args, int band_rows, int st
   const int64_t wanted_parts = least_tiles > 1 ? ceil_div(enough_blocks, std::max<int64_t>(blocks(), 1)) : 1;
   part_steps = static_cast<int>(round_up(ceil_div(steps, wanted_parts), 1 << turns_log2));
   parts = static_cast<int>(ceil_div(steps, part_steps));
-  steps_ahead = knob("X_AHEAD", 2);
-  keeps_ahead = knob("X_KEEP", 0);
   if (parts == 1) return;
   const int64_t width = int64_t{shape.outputs} * (shape.gated ? 2 : 1);
   part_sums = TensorView::contiguous(scratch<float>(ScratchArea::third, parts * width * rows), DType::f32,
