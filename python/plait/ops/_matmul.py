@@ -20,7 +20,6 @@ from plait.ops._quantized import (
     unpacked_shape,
     with_all_axes,
 )
-from plait.ops._trust import is_vouched
 
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "fast_gelu"]
 GatedActivation = Literal["swiglu", "geglu", "reglu"]
@@ -57,8 +56,7 @@ def grouped_matmul(
         each = [operands(x=x[g], w=w[g], bias=None if bias is None else bias[g]) for g in range(len(x))]
         return [_multiply(own | shared | {"split": "none"}) for own in each]
     arguments = operands(x=x, w=_stack("w", w), bias=_stack("bias", bias))  # type: ignore[arg-type]
-    trusted = is_vouched(counts, arguments["w" if split == "k" else "x"])
-    return _multiply(arguments | shared | _groups(counts, ends) | {"split": split, "trusted": trusted})
+    return _multiply(arguments | shared | _groups(counts, ends) | {"split": split})
 
 
 def grouped_bias_grad(dy: Tensor, counts: Indices | None = None, *, ends: Indices | None = None) -> Tensor:
@@ -92,7 +90,7 @@ def ffn(
         for name in ("x", "x_scale", "x_offset"):
             if (part := arguments.get(name)) is not None and part.dim() > 0:
                 arguments[name] = part.expand(*leading, -1).reshape(leading.numel(), part.shape[-1])
-    arguments |= activation_arguments(activation, gate) | {"trusted": is_vouched(counts, arguments["x"])}
+    arguments |= activation_arguments(activation, gate)
     (out,) = _ffn(arguments | _groups(counts, ends) | {"b1": b1, "b2": b2, "out_dtype": out_dtype})
     return out if leading is None else out.reshape(*leading, out.shape[-1])
 
@@ -173,7 +171,7 @@ def _allocate_sums(arguments: Arguments) -> Tensors:
 _grouped_matmul = Operator(
     "grouped_matmul",
     f"Tensor x, Tensor w, {_GROUPS}, str? split=None, Tensor? bias=None, str? activation=None, "
-    f"ScalarType? out_dtype=None, {scales_of('x w')}, {QUANT}, bool trusted=False",
+    f"ScalarType? out_dtype=None, {scales_of('x w')}, {QUANT}",
     _allocate_product,
     gradients=Gradients("x w bias"),
     narrowed="x w",

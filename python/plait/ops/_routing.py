@@ -2,13 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from plait.ops._operator import Arguments, Gradients, Operator, Tensors, is_recording, launch
+from plait.ops._operator import Arguments, Gradients, Operator, Tensors, launch
 from plait.ops._quantized import QUANT, Quantized, StaticQuant, quant_arguments, requantized
 from plait.ops._trust import is_vouched, new_indices, vouch
 
@@ -55,7 +54,8 @@ def moe_permute(
         raise ValueError("moe_permute: give max_rows or capacity, not both")
     arguments = {"x": x, "expert_ids": expert_ids, "smooth": smooth} | sizes
     arguments |= {"dynamic": True} if quant == "dynamic" else quant_arguments(quant)
-    rows, row_of, counts, offered, *scales = (_permute_then_check if _is_eager_on_gpu(x) else _moe_permute)(arguments)
+    rows, row_of, counts, offered, *scales = _moe_permute(arguments)
+    vouch(row_of, math.prod(rows.shape[:-1]))
     return Routed(Quantized(rows, *scales) if scales else requantized(rows, arguments), row_of, counts, offered)
 
 
@@ -95,22 +95,6 @@ def _check_size(operation: str, name: str, size: object) -> None:
         raise ValueError(f"{operation}: {name} must be at least 0, got {size}")
 
 
-def _is_eager_on_gpu(x: object) -> bool:
-    return not is_recording() and getattr(x, "is_cuda", False) and not torch.cuda.is_current_stream_capturing()
-
-
-def _permute_then_check(arguments: Arguments) -> Sequence[Tensor]:
-    """Wait for the GPU once, and only after giving it its work. The results then need no checks of their own."""
-    outputs = _moe_permute(arguments | {"trusted": True})
-    rows, row_of, counts, offered, *_ = outputs
-    if sum(offered.tolist()) < row_of.numel():  # Some ids are -1, or else out of range, which this call reports.
-        _moe_permute({name: arguments[name] for name in ("x", "expert_ids", "num_experts")} | {"max_rows": 0})
-    elif rows.dim() == 2:
-        vouch(counts, rows.shape[0])
-    vouch(row_of, math.prod(rows.shape[:-1]))
-    return outputs
-
-
 def _allocate_rows(arguments: Arguments) -> Tensors:
     x, ids, experts = arguments["x"], arguments["expert_ids"], arguments["num_experts"]
     pairs = torch.sym_min(ids.numel(), arguments["max_rows"]) if "max_rows" in arguments else ids.numel()
@@ -121,7 +105,7 @@ def _allocate_rows(arguments: Arguments) -> Tensors:
             (*rows, *x.shape[-1:]), dtype=torch.int8 if dynamic or "quant_scale" in arguments else None
         ),
         "row_of": new_indices(x, ids.shape),
-        "counts": new_indices(x, (experts,)),
+        "counts": x.new_empty(experts, dtype=torch.int64),
         "offered": x.new_empty(experts, dtype=torch.int64),
     }
     return outputs | {"scales": x.new_empty((*rows, 1), dtype=torch.float32)} if dynamic else outputs

@@ -1,4 +1,7 @@
-"""Checking indices on a GPU waits for its stream. So those that `moe_permute` made are not checked again."""
+"""Checking indices on a GPU waits for its stream. So the `row_of` that `moe_permute` made is not checked again.
+
+Its `counts` are, since programs do overwrite them with collectives, whose writes PyTorch does not count.
+"""
 
 import torch
 from torch import Tensor
@@ -7,8 +10,9 @@ from plait.ops._operator import is_recording
 
 
 def vouch(indices: Tensor, rows: int) -> None:
-    """Note that these name or count exactly the rows of a matrix that has so many, until they are changed."""
-    indices._plait_vouched = (rows, indices._version, indices.data_ptr())  # type: ignore[attr-defined]
+    """Note that these name rows of a matrix that has so many, until PyTorch changes them."""
+    if not is_recording():
+        indices._plait_vouched = (rows, indices._version, indices.data_ptr())  # type: ignore[attr-defined]
 
 
 def is_vouched(indices: object, matrix: object) -> bool:

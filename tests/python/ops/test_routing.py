@@ -118,31 +118,28 @@ def test_cuda_layer_has_the_cpus_gradients(dtype):
         assert error(found.cpu(), expected) <= (1e-5 if dtype == torch.float32 else 2**-7) * expected.float().norm()
 
 
-@needs_real_gpu
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_cuda_indices_from_permute_are_trusted_until_they_change(mode):
-    arguments = draw_mixture(1)
-    arguments["expert_ids"].abs_()
-    x, weights, w1, w2, ids = (each.cuda() for each in arguments.values())
-    with mode():
-        routed = ops.moe_permute(x, ids, 4)
-    # A graph could not capture a wait.
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        rows = ops.ffn(routed.rows, w1, w2, activation="swiglu", counts=routed.counts)
-        y = ops.moe_unpermute(rows, routed.row_of, weights=weights)
-    graph.replay()
-    torch.testing.assert_close(y.cpu(), mixture_by_definition(**arguments), atol=2**-8, rtol=2**-6)
+@on_both("mode", ["no_grad", "inference_mode"])
+def test_results_of_permute_are_checked_again_once_they_change(mode):
+    x, ids = torch.ones(3, 8), torch.tensor([[0], [1], [1]])
+    with getattr(torch, mode)():
+        rows, row_of, counts, _ = ops.moe_permute(x, ids, 2)
+        with pytest.raises(ValueError, match="row_of must be from -1 to 1, got 2"):
+            ops.moe_unpermute(rows[:2], row_of)
+        with pytest.raises(ValueError, match="row_of must be from -1 to 2, got 3"):
+            ops.moe_unpermute(rows, row_of.add_(1))
+        counts.numpy()[:] *= 2  # As a collective would, unseen by PyTorch.
+        with pytest.raises(ValueError, match="counts must be from 0 to 3, got 4"):
+            ops.grouped_matmul(rows, torch.ones(2, 8, 8), counts)
 
-    with mode():
-        with pytest.raises(ValueError, match="row_of must be from -1 to 29"):
-            ops.moe_unpermute(rows[:30], routed.row_of)
-        with pytest.raises(ValueError, match="counts must add up to at most 40"):
-            ops.grouped_matmul(routed.rows, w1, routed.counts.add_(1))
-        with pytest.raises(ValueError, match="expert_ids must be from -1 to 2, got 3"):
-            ops.moe_permute(x, ids, 3)
-        routed = ops.moe_permute(x, ids - 1, 4)
-        with pytest.raises(ValueError, match="the groups must cover all 40 rows"):
-            ops.ffn(routed.rows, w1, w2, activation="swiglu", counts=routed.counts)
+
+@needs_stand_in
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_cuda_unpermute_does_not_wait_to_check_what_permute_made(device):
+    x, tally = torch.arange(24.0).view(3, 8), Tally.live()
+    routed = ops.moe_permute(x, torch.tensor([[1], [0], [1]]), 2)
+    tally.bytes_to_host = 0
+    assert torch.equal(ops.moe_unpermute(routed.rows, routed.row_of), x)
+    assert tally.bytes_to_host == 0
 
 
 @pytest.mark.parametrize("seed", range(18))

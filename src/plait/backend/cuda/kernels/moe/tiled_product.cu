@@ -87,8 +87,13 @@ struct ProductTile {
   int inputs;
 };
 
-/// Padded, so that the lanes of a warp write to different banks.
-using ProductSums = std::array<float, kProductColumns + 8>;
+using ProductSums = std::array<float, kProductColumns>;
+
+/// Rows order their vectors differently, so that the lanes of a warp write to different banks. Padding them instead
+/// would leave an A100 room for only one block.
+PLAIT_DEVICE float& sum_in_tile(ProductSums* sums, int row, int column) {
+  return sums[row][column ^ row % 4 * kVectorSize];
+}
 
 /// All that does not depend on the shape of a tile or on the layouts.
 struct TiledProblem {
@@ -123,13 +128,13 @@ struct TiledProblem {
       const auto biased = [&](float sum, const View& added) {
         return scale * (added ? sum + added(tile.group, tile.first_row + row, tile.first_column + column) : sum);
       };
-      const float y = activate(activation, biased(sums[row][column], bias));
-      sums[row][column] = gated ? y * biased(sums[row][kLineSize + column], up_bias) : y;
+      const float y = activate(activation, biased(sum_in_tile(sums, row, column), bias));
+      sum_in_tile(sums, row, column) = gated ? y * biased(sum_in_tile(sums, row, kLineSize + column), up_bias) : y;
     }
   }
 
   template <class Piece, int kThreads>
-  PLAIT_DEVICE void store(const ProductSums* sums, const ProductTile& tile) const {
+  PLAIT_DEVICE void store(ProductSums* sums, const ProductTile& tile) const {
     const int across = tile_columns / Piece::kSize;
     const int column = thread_index() % across * Piece::kSize;
     if (column >= tile.columns) return;
@@ -137,7 +142,7 @@ struct TiledProblem {
     PLAIT_NO_UNROLL
     for (int row = thread_index() / across; row < tile.rows; row += step) {
       Piece::store(out(tile.group, tile.first_row + row, tile.first_column + column),
-                   Piece::load({const_cast<float*>(sums[row].data()), column, DType::f32}));
+                   Piece::load({&sum_in_tile(sums, row, column), 0, DType::f32}));
     }
   }
 
@@ -305,8 +310,8 @@ struct TiledProductKernel : TiledProblem {
       if (row_of_fragment(i) >= tile.rows) break;
       PLAIT_UNROLL
       for (int j = 0; j < 8 * kAcross; ++j) {
-        shared.sums[row_of_fragment(i) + g + j % 4 / 2 * 8][column_of_fragment(0) + j / 4 * 8 + 2 * t + j % 2] =
-            sums[i][j / 4][j % 4];
+        sum_in_tile(shared.sums.data(), row_of_fragment(i) + g + j % 4 / 2 * 8,
+                    column_of_fragment(0) + j / 4 * 8 + 2 * t + j % 2) = sums[i][j / 4][j % 4];
       }
     }
     sync_block();

@@ -1,62 +1,34 @@
 // The gradients of `moe_unpermute`. Many pairs may name one row, so the pairs are sorted by row, and each row then sums
 // its own in a fixed order.
 
-#include <utility>
-
 #include "plait/backend/cuda/kernels/moe/counting_sort.h"
 #include "plait/backend/cuda/kernels/moe/kernels.h"
 #include "plait/backend/cuda/kernels/moe/row_pieces.h"
+#include "plait/backend/cuda/kernels/tables/sort_positions.h"
 
 namespace plait::cuda {
 namespace {
 
-struct alignas(8) KeyedPair {
-  uint32_t key;
-  int pair;
-};
-
-/// One pass of a radix sort.
-struct SortPairsByDigitKernel {
-  static constexpr int kThreads = 256;
-  static constexpr int kDigitBits = 7;
-  static constexpr int kDigits = 1 << kDigitBits;
-
-  PLAIT_DEVICE void operator()() const {
-    place_own_items<kThreads>(
-        count, [&](int i) { return static_cast<int>(from[i].key >> shift) % kDigits; },
-        [&](int i, KeyRun run, int earlier) { to[run.first + earlier] = from[i]; });
-  }
-
-  const KeyedPair* from;
-  KeyedPair* to;
-  int count;
-  int shift;
-};
-
 /// The pairs that name row r of a table are those from `starts[r]` to below `starts[r + 1]`.
 struct PairsByRow {
-  const KeyedPair* pairs;
+  const uint32_t* pairs;
   const int* starts;
 };
 
 PairsByRow sort_pairs_by_row(const PairIndices& indices, int64_t rows) {
-  using Kernel = SortPairsByDigitKernel;
-  const int count = indices.count();
-  auto* sorted = scratch<KeyedPair>(ScratchArea::first, 2 * int64_t{count});
-  KeyedPair* spare = sorted + count;
+  // The keys must be below their number, so there may be more of them than pairs. A key of 0 names no row.
+  const int64_t count = std::max<int64_t>(indices.count(), rows + 1);
+  auto* keys = scratch<uint32_t>(ScratchArea::first, 5 * count + PositionSortScratch::kCounts);
   for_elements(1, count, [=] PLAIT_LAMBDA(int64_t, int64_t i) {
-    const auto pair = static_cast<int>(i);
-    sorted[pair] = {static_cast<uint32_t>(index_below(indices[pair].index(), rows) + 1), pair};
+    keys[i] = i < indices.count() ? index_below(indices[static_cast<int>(i)].index(), rows) + 1 : 0;
   });
-  for (int shift = 0; rows >> shift > 0; shift += Kernel::kDigitBits) {
-    launch(std::min<int64_t>((rows >> shift) + 1, Kernel::kDigits), Kernel{sorted, spare, count, shift});
-    std::swap(sorted, spare);
-  }
+  const auto part = [&](int index) { return keys + index * count; };
+  const KeyedPositions sorted = sort_positions(keys, count, {{{{part(1), part(2)}, {part(3), part(4)}}}, part(5)});
   int* starts = scratch<int>(ScratchArea::second, rows + 1);
   for_elements(1, rows + 1, [=] PLAIT_LAMBDA(int64_t, int64_t row) {
-    starts[row] = static_cast<int>(count_up_to(row, count, [&](int64_t i) { return int64_t{sorted[i].key}; }));
+    starts[row] = static_cast<int>(count_up_to(row, count, [&](int64_t i) { return int64_t{sorted.keys[i]}; }));
   });
-  return {sorted, starts};
+  return {sorted.positions, starts};
 }
 
 /// out[r] = Σ weight·dout[token], over the pairs that name r.
@@ -70,7 +42,7 @@ void sum_pairs_by_row(const TensorView& names, const View& weights, const View& 
     typename Piece::Floats sums{};
     PLAIT_NO_UNROLL
     for (int i = sorted.starts[row]; i < sorted.starts[row + 1]; ++i) {
-      const int pair = sorted.pairs[i].pair;
+      const auto pair = static_cast<int>(sorted.pairs[i]);
       const int token = indices.token_of(pair);
       add_weighted(sums, weights ? weights(token, indices.k_of(pair)) : 1.0F, Piece::load(dout(token, column)));
     }
