@@ -85,9 +85,10 @@ def attend(
     if query_sinks is not None:
         out = (out * (lse.mT - query_sinks).sigmoid()[..., None]).to(out.dtype)
     elif "sinks" not in options and isinstance(attention_mask, LazyMask) and mask is not None and length > 1:
-        # A bias may hide keys too, and may differ from layer to layer.
+        # A bias may hide keys too, and may differ from layer to layer. Asking in each would wait for a GPU.
+        always = bias is not None and lse.is_cuda
         shared = attention_mask if bias is None else None
-        if once_for(shared, lambda: _may_have_empty_rows(lse), "empty rows", mask):
+        if always or once_for(shared, lambda: _may_have_empty_rows(lse), "empty rows", mask):
             out = _as_eager_where_empty(out, lse, v)
     return out.contiguous(), None
 

@@ -52,7 +52,7 @@ struct SplitAttentionKernel : AttentionProblem {
   static PLAIT_DEVICE FloatVector rounded(FloatVector vector) {
     if constexpr (!std::is_same_v<T, float>) {
       PLAIT_UNROLL
-      for (float& x : vector) x = widened(T{static_cast<uint16_t>(narrow_pair<T>(x, 0))});
+      for (float& x : vector) x = widened(narrowed<T>(x));
     }
     return vector;
   }

@@ -213,32 +213,30 @@ struct WarpSums {
     return own;
   }
 
-  /// Adds the products of the warp's rows of `own` with the rows of `other`.
+  /// Adds the products of the rows of `own` from `first_row` on with the rows of `other`.
   template <class T, class Own, class Other>
-  PLAIT_DEVICE void add_products(Own& own, Other& other) {
+  PLAIT_DEVICE void add_products(Own& own, int first_row, Other& other) {
     PLAIT_UNROLL
     for (int step = 0; step < Own::kChannels / 16; ++step) {
       std::array<Quad, kRows / 16> a;
       PLAIT_UNROLL
-      for (int m = 0; m < kRows / 16; ++m) a[m] = own.square(warp_in_block() * kRows + 16 * m, step);
+      for (int m = 0; m < kRows / 16; ++m) a[m] = own.square(first_row + 16 * m, step);
       PLAIT_UNROLL
       for (int n = 0; n < kColumns / 16; ++n) add<T>(n, a, other.columns(16 * n, step));
     }
   }
 
-  /// Adds the rows of `tile`, each with its column of the weights `weight_of(r, c)`. Those are asked for just in time,
-  /// so that the later ones are computed while the earlier are multiplied.
-  template <class T, class Tile, class WeightOf>
-  PLAIT_DEVICE void add_weighted(Tile& tile, WeightOf&& weight_of) {
+  /// Adds the rows of `tile`, each with its column of the weights.
+  template <class T, class Tile>
+  PLAIT_DEVICE void add_weighted(const WarpSums<kRows, Tile::kRows>& weights, Tile& tile) {
     PLAIT_UNROLL
     for (int step = 0; step < Tile::kRows / 16; ++step) {
       std::array<Quad, kRows / 16> a;
       PLAIT_UNROLL
-      for (int i = 0; i < kRows / 4; ++i) {
-        const int r = i / 4 * 2 + i % 2;
-        const int c = 4 * step + i / 2 % 2 * 2;
-        const float first = weight_of(r, c);
-        a[i / 4][i % 4] = narrow_pair<T>(first, weight_of(r, c + 1));
+      for (int m = 0; m < kRows / 16; ++m) {
+        const auto& left = weights.parts[m][2 * step];
+        const auto& right = weights.parts[m][2 * step + 1];
+        a[m] = narrow_vector<T>({left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3]});
       }
       PLAIT_UNROLL
       for (int n = 0; n < kColumns / 16; ++n) add<T>(n, a, tile.template square<true>(16 * step, n));

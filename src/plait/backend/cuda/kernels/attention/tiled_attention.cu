@@ -1,7 +1,5 @@
 // Attention's forward pass on tensor cores. A block's rows are pairs of a query and a head that share one KV head.
 
-#include <cstdlib>
-
 #include "plait/backend/cuda/kernels/attention/tensor_tiles.h"
 
 namespace plait::cuda {
@@ -68,10 +66,10 @@ struct RunningSoftmax {
   ByOwnRow exp_sums{};  // Over this lane's columns.
 };
 
-template <int kChannels, int kWarpRows, int kKeys, int kResident = 2, bool kFused = false>
+template <int kChannels, int kWarpRows, int kKeys>
 struct TiledAttentionKernel : AttentionProblem {
   static constexpr int kThreads = kAttentionThreads;
-  static constexpr int kResidentBlocks = kResident;
+  static constexpr int kResidentBlocks = 2;
   static constexpr int kRows = kAttentionWarps * kWarpRows;
 
   using KeyTile = OperandTile<kKeys, kChannels>;
@@ -221,28 +219,22 @@ struct TiledAttentionKernel : AttentionProblem {
       if (ballot(shown != 0) == 0) continue;
 
       Scores x;
-      visit_half_type(kFused ? DType::bf16 : k.dtype,
-                      [&]<class T>(T) { x.template add_products<T>(shared.tiles.queries, shared.tiles.keys[stage]); });
+      visit_half_type(k.dtype, [&]<class T>(T) {
+        x.template add_products<T>(shared.tiles.queries, first_warp_row(), shared.tiles.keys[stage]);
+      });
       apply_rules(x, shown, task, first);
-      typename Scores::ByOwnRow offsets{};
       if (!hstu) {
         softmax.raise_peaks(x, sums);
-        offsets = softmax.offsets_for(x);
+        const auto offsets = softmax.offsets_for(x);
         if (dropout) {
           Scores::each_except(kept_keys(shared, shown, first), [&](int r, int c) {
             softmax.take_weight(x(r, c), r, offsets);
             x(r, c) = -kInfinity;
           });
         }
-        if (!kFused) x.each([&](float& score, int r, int) { score = softmax.take_weight(score, r, offsets); });
+        x.each([&](float& score, int r, int) { score = softmax.take_weight(score, r, offsets); });
       }
-      visit_half_type(kFused ? DType::bf16 : k.dtype, [&]<class T>(T) {
-        sums.template add_weighted<T>(values, [&](int r, int c) {
-          if (!kFused) return x(r, c);
-          const float weight = softmax.take_weight(x(r, c), r, offsets);
-          return hstu ? x(r, c) : weight;
-        });
-      });
+      visit_half_type(k.dtype, [&]<class T>(T) { sums.template add_weighted<T>(x, values); });
     }
   }
 
@@ -313,14 +305,9 @@ AttentionKernel tiled_kernel(const AttentionProblem& problem) {
 
 }  // namespace
 
-// A warp has as many rows as its registers can sum, and a tile as many keys as shared memory can hold.
+// A warp has as many rows as its registers can sum, and a tile as many keys as leave room for two blocks on an H100.
 AttentionKernel tiled_attention(const AttentionProblem& problem) {
-  const int x = std::getenv("X_FWD") ? std::atoi(std::getenv("X_FWD")) : 0;
-  if (widest_head(problem) <= 64 && x == 1) return tiled_kernel<TiledAttentionKernel<64, 32, 64, 3>>(problem);
-  if (widest_head(problem) <= 64 && x == 2) return tiled_kernel<TiledAttentionKernel<64, 32, 64, 3, true>>(problem);
-  if (widest_head(problem) <= 64 && x == 3) return tiled_kernel<TiledAttentionKernel<64, 32, 64, 2, true>>(problem);
   if (widest_head(problem) <= 64) return tiled_kernel<TiledAttentionKernel<64, 32, 64>>(problem);
-  if (widest_head(problem) <= 128 && x == 1) return tiled_kernel<TiledAttentionKernel<128, 32, 64, 2, true>>(problem);
   if (widest_head(problem) <= 128) return tiled_kernel<TiledAttentionKernel<128, 32, 64>>(problem);
   return tiled_kernel<TiledAttentionKernel<kTiledChannels, 16, 32>>(problem);
 }

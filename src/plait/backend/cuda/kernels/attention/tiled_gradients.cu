@@ -1,8 +1,6 @@
 // dQ, dK and dV on tensor cores. For dQ, a block's rows are queries of one head. For dK and dV they are keys, so the
 // scores are transposed, and the columns are the queries of each head in the group.
 
-#include <cstdlib>
-
 #include "plait/backend/cuda/kernels/attention/gradients.h"
 #include "plait/backend/cuda/kernels/attention/tensor_tiles.h"
 
@@ -11,10 +9,10 @@ namespace {
 
 enum class Differentiated : uint8_t { queries, keys, values, keys_and_values };
 
-template <int kChannels, Differentiated kWanted, int kWarpRows, int kColumns, int kResident = 2>
+template <int kChannels, Differentiated kWanted, int kWarpRows, int kColumns>
 struct TiledGradientKernel : GradientProblem {
   static constexpr int kThreads = kAttentionThreads;
-  static constexpr int kResidentBlocks = kResident;
+  static constexpr int kResidentBlocks = 2;
   static constexpr int kRows = kAttentionWarps * kWarpRows;
   static constexpr bool kRowsAreKeys = kWanted != Differentiated::queries;
   static constexpr bool kSumsDscores = kWanted != Differentiated::values;
@@ -129,10 +127,8 @@ struct TiledGradientKernel : GradientProblem {
   /// Turns q·k into P, and dO·v into dS. Entries that are not shown become anything.
   PLAIT_DEVICE void apply_rules(Scores& x, Scores& dx, Bits shown, const SharedMemory& shared, int stage,
                                 Columns at) const {
-    const auto terms_at = [&](int r, int c) {
-      return shared
-          .terms[kRowsAreKeys ? stage * kColumns + Scores::column_of(c) : first_warp_row() + Scores::row_of(r)];
-    };
+    const QuickTerms* own = &shared.terms[kRowsAreKeys ? stage * kColumns : first_warp_row()];
+    const auto terms_at = [&](int r, int c) { return own[kRowsAreKeys ? Scores::column_of(c) : Scores::row_of(r)]; };
     if (kind == ScoreKind::scaled) {
       x.each([&](float& entry, int r, int c) {
         const QuickTerms query = terms_at(r, c);
@@ -210,8 +206,8 @@ struct TiledGradientKernel : GradientProblem {
       Scores x;
       Scores dx;
       visit_half_type(k.dtype, [&]<class T>(T) {
-        x.template add_products<T>(shared.tiles.rows.front(), first_operand);
-        if (kSumsDscores) dx.template add_products<T>(shared.tiles.rows.back(), second_operand);
+        x.template add_products<T>(shared.tiles.rows.front(), first_warp_row(), first_operand);
+        if (kSumsDscores) dx.template add_products<T>(shared.tiles.rows.back(), first_warp_row(), second_operand);
       });
       if (kSumsDscores && dropout) Scores::each_except(kept, [&](int r, int c) { dx(r, c) = 0; });
       apply_rules(x, dx, shown, shared, stage, at);
@@ -223,8 +219,8 @@ struct TiledGradientKernel : GradientProblem {
         if constexpr (kSumsWeights) second_operand.zero_non_finite(k.dtype);
       }
       visit_half_type(k.dtype, [&]<class T>(T) {
-        if (kSumsWeights) of_weights.template add_weighted<T>(second_operand, x);
-        if (kSumsDscores) of_dscores.template add_weighted<T>(first_operand, dx);
+        if (kSumsWeights) of_weights.template add_weighted<T>(x, second_operand);
+        if (kSumsDscores) of_dscores.template add_weighted<T>(dx, first_operand);
       });
     }
   }
@@ -289,10 +285,10 @@ void launch_parts(const GradientProblem& problem, int64_t group_parts) {
   launch(kernel.order.blocks, kernel);
 }
 
-template <int kChannels, int kWarpRows, int kColumns, int kResident = 2>
+template <int kChannels, int kWarpRows, int kColumns>
 void launch_for_queries(const GradientProblem& problem) {
-  launch_parts<TiledGradientKernel<kChannels, Differentiated::queries, kWarpRows, kColumns, kResident>>(problem,
-                                                                                                        problem.group);
+  using Kernel = TiledGradientKernel<kChannels, Differentiated::queries, kWarpRows, kColumns>;
+  launch_parts<Kernel>(problem, problem.group);
 }
 
 /// Room for the gradient of each part of each group, shaped as `like`, with heads of any `width`.
@@ -319,7 +315,7 @@ void add_gradient_parts(const AttentionOperand& all, int64_t parts, const Attent
 /// If there are too few keys to fill the GPU, several blocks share each group of heads, and their sums are added.
 template <class... Kernels>
 void launch_for_keys(const GradientProblem& problem, const TensorView& dk) {
-  // Two blocks run on each multiprocessor, and with causality, the average block is half as long as the longest.
+  // Two blocks may run on each multiprocessor, and with causality, the average block is half as long as the longest.
   constexpr int64_t kBlocksToBalance = 4;
   const int64_t places = dk.shape[1];
   const int64_t kv_heads = dk.shape[2];
@@ -341,20 +337,15 @@ void launch_for_keys(const GradientProblem& problem, const TensorView& dk) {
 
 }  // namespace
 
-// A warp has as many rows as its registers can sum, and a tile as many columns as shared memory can hold.
+// A warp has as many rows as its registers can sum, and a tile as many columns as leave room for two blocks on an H100.
 void tiled_gradients(const GradientProblem& problem, const TensorView& dk) {
   using enum Differentiated;
-  const int x = std::getenv("X_BWD") ? std::atoi(std::getenv("X_BWD")) : 0;
   if (widest_head(problem) <= 64) {
-    x & 1 ? launch_for_queries<64, 32, 32, 3>(problem) : launch_for_queries<64, 32, 64>(problem);
-    x & 2 ? launch_for_keys<TiledGradientKernel<64, keys_and_values, 16, 48, 3>>(problem, dk)
-          : launch_for_keys<TiledGradientKernel<64, keys_and_values, 32, 32>>(problem, dk);
+    launch_for_queries<64, 32, 64>(problem);
+    launch_for_keys<TiledGradientKernel<64, keys_and_values, 32, 32>>(problem, dk);
   } else if (widest_head(problem) <= 128) {
-    x & 1 ? launch_for_queries<128, 16, 64>(problem) : launch_for_queries<128, 32, 32>(problem);
-    if (x & 4) return launch_for_keys<TiledGradientKernel<128, keys_and_values, 16, 48>>(problem, dk);
-    x & 2
-        ? launch_for_keys<TiledGradientKernel<128, keys, 32, 32>, TiledGradientKernel<128, values, 32, 64>>(problem, dk)
-        : launch_for_keys<TiledGradientKernel<128, keys_and_values, 16, 64>>(problem, dk);
+    launch_for_queries<128, 32, 32>(problem);
+    launch_for_keys<TiledGradientKernel<128, keys_and_values, 16, 48>>(problem, dk);
   } else {
     launch_for_queries<kTiledChannels, 16, 16>(problem);
     launch_for_keys<TiledGradientKernel<kTiledChannels, keys, 16, 16>,
