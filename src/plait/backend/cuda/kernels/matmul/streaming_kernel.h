@@ -11,6 +11,7 @@
 #include "plait/backend/cuda/kernels/matmul/epilogue.h"
 #include "plait/backend/cuda/kernels/matmul/float_weights.h"
 #include "plait/backend/cuda/kernels/matmul/streaming_matmul.h"
+#include "plait/backend/cuda/kernels/moe/group_list.h"
 #include "plait/backend/cuda/kernels/vector_view.h"
 
 namespace plait::cuda {
@@ -33,19 +34,13 @@ struct StreamingProblem {
   int64_t blocks() const { return int64_t{bands} * parts * tile_runs; }
 
   /// All threads of a block must call it. Its count is 0 if the groups need fewer bands.
-  PLAIT_DEVICE RowBand band_in_groups(RowBand& shared, int index, int band_rows) const {
-    // One scan counts both: bands in the high 32 bits, and rows in the low.
-    const auto bands_and_rows = [&](int64_t g) {
-      return int64_t{(group_rows[g] + band_rows - 1) / band_rows} << 32 | group_rows[g];
-    };
-    const int64_t total =
-        ThreadBlock<kStreamingThreads>::scan(groups, bands_and_rows, [&](int64_t g, int64_t own, int64_t before) {
-          const int within = index - static_cast<int>(before >> 32);
-          if (within < 0 || within >= own >> 32) return;
-          shared = {static_cast<int>(g), static_cast<int>(before) + within * band_rows,
-                    std::min(static_cast<int>(own) - within * band_rows, band_rows)};
-        });
-    return index < total >> 32 ? shared : RowBand{};
+  template <int kRows>
+  PLAIT_DEVICE RowBand band_in_groups(GroupList::Group& shared, int index) const {
+    const GroupList::Group group =
+        groups.with_band<kStreamingThreads>(shared, index, [](int size) { return (size + kRows - 1) / kRows; });
+    const int before = (index - group.first_band) * kRows;
+    if (group.index == groups.count) return {};
+    return {group.index, group.first_row + before, std::clamp(group.rows - before, 0, +kRows)};
   }
 
   /// Adds up the warps' sums, which are [row tile][warp][lane_parts].
@@ -84,8 +79,7 @@ struct StreamingProblem {
   const std::byte* matrices;
   int64_t matrix_bytes;
   TileShape shape;
-  const int32_t* group_rows;  // Optional
-  int groups;
+  GroupList groups;  // It may be empty.
   Epilogue epilogue;
 
   int bands;           // With groups this is an upper bound, since each group may end in a short band.
@@ -116,7 +110,7 @@ struct StreamingMatmulKernel : StreamingProblem {
       std::array<std::array<std::array<TileSums, Sums::kParts>, kStreamingWarps>, kRowTiles> sums;
     };
     typename Weights::Table table;
-    RowBand band;
+    GroupList::Group group;
   };
 
   /// The part of a band's inputs that is in shared memory. Each of its rows has room for 2^`room_log2`.
@@ -178,9 +172,9 @@ struct StreamingMatmulKernel : StreamingProblem {
     const int part = block_index() / bands % parts;
     const int first_tile = block_index() / bands / parts * (kStreamingWarps >> turns_log2);
     RowBand band{0, band_index * kRows, std::min(rows - band_index * kRows, +kRows)};
-    if (groups > 0) {
+    if (groups.count > 0) {
       await_earlier_kernels();
-      band = band_in_groups(shared.band, band_index, kRows);
+      band = band_in_groups<kRows>(shared.group, band_index);
       if (band.count == 0) return;
     }
 

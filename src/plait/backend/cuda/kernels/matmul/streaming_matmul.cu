@@ -18,10 +18,9 @@ StreamingProblem::StreamingProblem(const MatmulArgs& args, int band_rows, int st
       matrices(args.weights.data),
       matrix_bytes(round_up(packed_bytes(args.weights), kCacheLine)),
       shape(args.weights),
-      group_rows(args.groups.data()),
-      groups(static_cast<int>(args.groups.size())),
+      groups(GroupList::of_counts(args.groups, rows)),
       epilogue(Epilogue::of(args)),
-      bands(static_cast<int>(std::min<int64_t>(rows, ceil_div(rows, band_rows) + groups))) {
+      bands(static_cast<int>(std::min<int64_t>(rows, ceil_div(rows, band_rows) + groups.count))) {
   const int64_t steps = std::max<int64_t>(ceil_div(shape.inputs, step_inputs), 1);
   // Nearly two for each multiprocessor: 256 tiles are a common number, and an H100 has 132.
   const int64_t enough_blocks = current_gpu().multiprocessors * 19 / 10;
@@ -29,7 +28,7 @@ StreamingProblem::StreamingProblem(const MatmulArgs& args, int band_rows, int st
   // Each block reads its band's rows, which should not come to more than its weights.
   const bool is_large = matrix_bytes >= kLeastBytesToDivide;
   const int64_t band_bytes = std::min(rows, band_rows) * int64_t{shape.inputs} * int64_t{sizeof(float)};
-  const int64_t least_tiles = is_large && groups == 0 ? band_bytes * shape.tiles() / matrix_bytes : 1;
+  const int64_t least_tiles = is_large && groups.count == 0 ? band_bytes * shape.tiles() / matrix_bytes : 1;
   while (blocks_with(turns_log2) < enough_blocks && 1 << turns_log2 < steps &&
          kStreamingWarps >> (turns_log2 + 1) >= std::max<int64_t>(least_tiles, 1))
     ++turns_log2;
