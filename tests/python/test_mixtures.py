@@ -1,5 +1,7 @@
 """The families with experts, and every quirk of their checkpoints, against transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -7,7 +9,8 @@ from transformers import AutoModelForCausalLM
 import plait
 import plait.transformers
 from checkpoints import ABSENT, edit_json, random_ids, write_model
-from devices import needs_real_gpu, on_both
+from cuda_tensors import cuda_tensors
+from devices import on_both
 from test_families import PROMPT, assert_equals_transformers, load
 from tiny_configs import MIXTURES
 
@@ -61,18 +64,16 @@ def test_the_same_bits_in_any_batch(tmp_path, weight_dtype):
     ]
 
 
-@needs_real_gpu
 @pytest.mark.parametrize(
     ("family", "config"), [("qwen3_moe", {}), ("gpt_oss", {"num_local_experts": 5, "head_dim": 10})]
 )
 def test_cuda_experts_of_transformers_have_the_stock_gradients(tmp_path, family, config):
-    folder, ids = write_model(tmp_path, family, **config), torch.tensor([random_ids(90)], device="cuda")
-
-    def gradients(experts):
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation=experts).cuda()
-        return torch.autograd.grad(model(ids, labels=ids).loss, [*model.parameters()])
-
-    torch.testing.assert_close(gradients("plait"), gradients("eager"), atol=1e-5, rtol=1e-4)
+    load_model = partial(AutoModelForCausalLM.from_pretrained, write_model(tmp_path, family, **config))
+    models = [load_model(dtype=torch.float32, experts_implementation=name) for name in ("plait", "eager")]
+    with cuda_tensors():
+        ids = torch.tensor([random_ids(90)], device="cuda")
+        ours, theirs = (torch.autograd.grad(each.cuda()(ids, labels=ids).loss, [*each.parameters()]) for each in models)
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
 
 
 def test_bad_checkpoints(tmp_path):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from cuda_tensors import cuda_tensors
 from devices import Tally, needs_real_gpu, needs_stand_in, on_both
 from ops import definitions
 from ops.cases import Dice, assert_follows, error
@@ -104,8 +105,8 @@ def test_cuda_layer_trains_with_no_wait_for_the_gpu(device):
     assert layer.up.grad.any()
 
 
-@needs_real_gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=needs_real_gpu)])
+@cuda_tensors()
 def test_cuda_layer_has_the_cpus_gradients(dtype):
     torch.manual_seed(0)
     on_cpu, x = nn.MoE(256, 192, 8, dtype=dtype), torch.randn(2, 300, 256).to(dtype)

@@ -11,6 +11,7 @@ from transformers.masking_utils import create_causal_mask
 
 import plait.transformers  # noqa: F401
 from checkpoints import random_ids, write_model
+from cuda_tensors import cuda_tensors
 from devices import REAL_GPU, needs_real_gpu, on_both
 from ops import tiny_transformers as tiny
 from plait import ops
@@ -212,9 +213,11 @@ def test_fine_tuning_has_eager_attentions_losses(layout):
     assert ours[-1] < ours[0] - 0.2
 
 
-@needs_real_gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), pytest.param(torch.bfloat16, 1e-2, marks=needs_real_gpu)]
+)
+@cuda_tensors()
 def test_fine_tuning_a_model_of_cuda_tensors(layout, dtype, tolerance):
     ours, theirs = (fine_tune(name, layout, "cuda", dtype) for name in ("plait", "eager"))
     assert ours == pytest.approx(theirs, rel=tolerance)

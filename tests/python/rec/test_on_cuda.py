@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import plait
+from cuda_tensors import cuda_tensors
 from devices import needs_real_gpu, needs_stand_in
 from plait import rec
 from plait.tables import Storage
@@ -16,6 +17,17 @@ from rec import shop
 @pytest.fixture
 def file(tmp_path):
     return shop.write(tmp_path / "events.csv", shop.events())
+
+
+def test_an_epoch_on_a_gpu_has_the_cpus_losses(tmp_path):
+    log = tmp_path / "log.csv"
+    events = (f"u{user},i{(user + 3 * time) % 14},{time}\n" for user in range(10) for time in range(7))
+    log.write_text("user,item,time\n" + "".join(events))
+    settings = replace(shop.SMALL, dropout=0, negatives=4, epochs=2)
+    expected = rec.train(log, tmp_path / "cpu", settings=settings)
+    with cuda_tensors():
+        found = rec.train(log, tmp_path / "cuda", settings=settings, device="cuda")
+    assert [epoch.loss for epoch in found.curve] == pytest.approx([epoch.loss for epoch in expected.curve], rel=1e-3)
 
 
 @needs_real_gpu

@@ -10,6 +10,7 @@ import torch
 
 import plait
 from comm.ranks import on_threads
+from cuda_tensors import cuda_tensors
 from devices import EVERYTHING, Tally, needs_real_gpu, needs_stand_in
 from plait import nn
 from plait import tables as t
@@ -129,16 +130,16 @@ def test_modules_train_and_clip_as_on_the_cpu(moved_arrays):
     assert_same_fit(fit("cuda"))
 
 
-@needs_real_gpu
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs_real_gpu)])
+@cuda_tensors()
 def test_modules_take_cuda_tensors_on_any_stream(compiled):
     with torch.cuda.stream(torch.cuda.Stream()):
         wrap = (lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)) if compiled else lambda x: x
         assert_same_fit(fit("cuda", "cuda", wrap))
 
 
-@needs_real_gpu
 @pytest.mark.parametrize("unscales", [False, True])
+@cuda_tensors()
 def test_a_scaler_on_a_busy_stream_scales_the_step_and_skips_an_overflow(unscales):
     module = nn.Embedding(t.Table(DIM, optimizer=t.SGD(1), initializer=t.Constant(0), device="cuda"))
     optimizer, scaler = nn.TableOptimizer(module), torch.amp.GradScaler("cuda", init_scale=1024)
