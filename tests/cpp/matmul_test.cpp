@@ -160,9 +160,32 @@ TEST_P(MatmulTest, EveryVariantEqualsFloat64) {
 }
 
 TEST_P(MatmulTest, LargeMatricesEqualFloat64) {
-  // A GPU divides these rows into panels, and the second's inputs among blocks too.
+  // A GPU takes the first's inputs in several panels, and divides the second's among blocks.
   expect_float64_product(DType::bf16, gaussian(7, 2500), gaussian(20, 2500));
-  if (on_gpu()) expect_float64_product(DType::f32, gaussian(3, 1100), gaussian(1000, 1100));
+  if (on_gpu()) expect_float64_product(DType::bf16, gaussian(17, 30'100), gaussian(70, 30'100));
+}
+
+TEST_P(MatmulTest, InputsThatAGpuDividesAreAddedBeforeTheGateAndTheNorm) {
+  if (!on_gpu()) GTEST_SKIP() << "CPUs never divide them.";
+  constexpr int64_t kInputs = 30'100;
+  Matrix x = gaussian(16, kInputs);
+  Matrix gate = gaussian(35, kInputs, 0.01F);
+  Matrix up = gaussian(35, kInputs, 0.01F);
+  // Each alone is too small to be divided.
+  const Matrix gate_sums = multiply(x.view(), pack(DType::bf16, gate.view()));
+  const Matrix up_sums = multiply(x.view(), pack(DType::bf16, up.view()));
+  Matrix gain = gaussian(1, 35);
+  Matrix out(16, 35, NAN);
+  Matrix normalised = out;
+  backend().matmul_and_norm({x.view(), pack(DType::bf16, gate.view(), up.view()), {}, Activation::silu, {}, out.view()},
+                            {out.view(), gain.view(), {}, false, 0, normalised.view()});
+  for (int64_t row = 0; row < out.rows; ++row) {
+    const double size = std::sqrt(std::inner_product(&out(row, 0), &out(row, 0) + 35, &out(row, 0), 0.0) / 35);
+    for (int64_t i = 0; i < out.columns; ++i) {
+      ASSERT_NEAR(out(row, i), activate(Activation::silu, gate_sums(row, i)) * up_sums(row, i), 1e-3);
+      ASSERT_NEAR(normalised(row, i), out(row, i) / size * gain(0, i), 1e-5);
+    }
+  }
 }
 
 TEST_P(MatmulTest, EachGroupMeetsItsOwnWeights) {
