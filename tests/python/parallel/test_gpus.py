@@ -104,10 +104,12 @@ def test_cuda_exchange_refuses_other_devices_on_every_rank():
 
     def body(comm):
         exchange = ExpertExchange(comm, **SIZES, hidden=8, dtype="f32", device=f"cuda:{comm.rank}")
+        on_cpu = ExpertExchange(comm, **SIZES, hidden=8, dtype="f32")
+        comm.barrier()  # Or one rank's failure could reach another that is still making its exchange.
         with pytest.raises(CommError if comm.rank else ValueError, match=r"x must be on cuda:0 .* on the CPU"):
             exchange.dispatch(to_gpu(x) if comm.rank else x, ids)
-        with pytest.raises(ValueError, match="x must be on the CPU"):
-            ExpertExchange(comm, **SIZES, hidden=8, dtype="f32").dispatch(to_gpu(x), ids)
+        with pytest.raises((ValueError, CommError), match="x must be on the CPU"):
+            on_cpu.dispatch(to_gpu(x), ids)
         if RANKS > 1:
             with pytest.raises(CommError, match=r"on a CPU, but rank 1 has .* on a GPU"):
                 ExpertExchange(comm, **SIZES, hidden=8, device="cuda" if comm.rank else "cpu")

@@ -134,11 +134,12 @@ def test_saving_deletes_only_its_own_files(saved, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_kill_always_leaves_the_last_finished_checkpoint(ranks, tmp_path):
+@pytest.mark.parametrize("kills", [40, pytest.param(100, marks=pytest.mark.large)])
+def test_a_kill_always_leaves_the_last_finished_checkpoint(ranks, kills, tmp_path):
     program = Path(__file__).with_name("killing.py")
     run = subprocess.run(
-        [sys.executable, "-P", program, tmp_path, str(ranks), "100"], capture_output=True, text=True, timeout=300
+        [sys.executable, "-P", program, tmp_path, str(ranks), str(kills)], capture_output=True, text=True, timeout=300
     )
     assert run.returncode == 0, run.stderr
     steps, cut_short = map(int, run.stdout.split())
-    assert steps >= 50 and cut_short >= 10
+    assert steps >= kills // 2 and cut_short >= kills // 10
