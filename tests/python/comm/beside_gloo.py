@@ -148,6 +148,8 @@ def through_the_dispatcher(group):
     if not IS_DISPATCHED:
         return
     torch.ops.c10d.broadcast_([x := values(3)], group.boxed(), 1, 0, False, -1)
+    if dist.get_backend(group) == "gloo":  # It returns before the broadcast has ended, but its barrier waits for that.
+        dist.barrier(group)
     yield x
     if hasattr(torch.ops._c10d_functional, "batch_p2p_ops"):
         tensors = [values(3), torch.empty(3)]
