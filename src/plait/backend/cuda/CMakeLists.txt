@@ -35,7 +35,7 @@ list(GET PLAIT_CUDA_ARCHITECTURES -1 latest)
 list(APPEND CMAKE_CUDA_ARCHITECTURES ${latest}-virtual)
 list(JOIN PLAIT_CUDA_ARCHITECTURES ", sm_" named)
 enable_language(CUDA)
-find_package(CUDAToolkit 12.3 REQUIRED)
+find_package(CUDAToolkit 12 REQUIRED)
 # A minimal toolkit lacks cuBLASLt. The package that PyTorch installs has it, but under its versioned name alone.
 set(PLAIT_CUBLAS_PACKAGE "" CACHE PATH "A folder with cuBLASLt's include/ and lib/, for a toolkit without them")
 find_path(PLAIT_CUBLASLT_INCLUDE cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${PLAIT_CUBLAS_PACKAGE}/include REQUIRED)

@@ -137,7 +137,8 @@ void refuse_callers_graph() {
                  "this call copies lengths or indices between the host and the GPU, so no CUDA graph can capture it");
 }
 
-bool kernels_may_overlap() { return active_queue().owned != nullptr; }
+// Before CUDA 12.3, a graph cannot record that they do.
+bool kernels_may_overlap() { return CUDART_VERSION >= 12030 && active_queue().owned != nullptr; }
 
 void run(const Stream& stream, FunctionRef<void()> body) {
   const DeviceGuard device_guard(stream.gpu);

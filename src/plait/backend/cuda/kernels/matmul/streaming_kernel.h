@@ -88,7 +88,6 @@ struct StreamingProblem {
   int parts = 1;       // How many blocks divide the inputs,
   int part_steps = 0;  // each taking this many steps.
   View part_sums;
-  int steps_ahead = 2;  // How many of its steps a warp asks the cache for at the start.
 };
 
 template <class Weights, int kRowTiles>
@@ -99,6 +98,7 @@ struct StreamingMatmulKernel : StreamingProblem {
   static constexpr int kResidentBlocks = kRowTiles == 1 ? Weights::kResidentBlocks : 2;
   // The first weights are on their way to the cache while the kernels ahead still run.
   static constexpr bool kAwaitsEarlierKernels = true;
+  static constexpr int kStepsAhead = 2;
   static constexpr int kRows = kRowTiles * kTileRows;
   static constexpr int kStep = Weights::kStepInputs;
   /// How many inputs fit in shared memory. Rows that have more between them take several panels.
@@ -185,7 +185,7 @@ struct StreamingMatmulKernel : StreamingProblem {
     const int end = std::min((part + 1) * part_steps, (shape.inputs + kStep - 1) / kStep);
     int step = first_tile + (warp >> turns_log2) < shape.tiles() ? part * part_steps + (warp & (turns - 1)) : end;
     PLAIT_NO_UNROLL
-    for (int i = 0; i < steps_ahead && step + i * turns < end; ++i) weights.prefetch_step(tile, step + i * turns);
+    for (int i = 0; i < kStepsAhead && step + i * turns < end; ++i) weights.prefetch_step(tile, step + i * turns);
     if (const float* gains = weights.gains(matrix);
         gains != nullptr && block_index() * kWarp < shape.inputs && warp == 0)
       prefetch(gains + block_index() * kWarp);
